@@ -1,0 +1,5 @@
+"""Custom operators: compiled kernels for CPU and CUDA, each with a plain-torch twin."""
+
+from mtdetr.ops.attention import deformable_attention
+
+__all__ = ["deformable_attention"]
