@@ -1,52 +1,104 @@
 """Multi-scale deformable attention as a torch custom op."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from mtdetr.ops import twin
+from mtdetr.ops.arguments import Arguments, Gradients, checked, coordinate_dtype, dense, expect
 
 
 def deformable_attention(
     value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[tuple[int, int]]
 ) -> Tensor:
-    """For each query and head, a weighted sum of bilinear samples from every level."""
-    precision = torch.promote_types(value.dtype, torch.float32)
+    """For each query and head, a weighted sum of bilinear samples from every level.
+
+        location = references[..., :2] + offsets * references[..., 2:]
+        output = sum over levels and points of softmax(logits) * sample(value, location)
+
+    A location is (x, y), with 0 and 1 at the outer edges of the map; everything outside the map is zero.
+
+    Args:
+        value: [B, S, H, C], the levels' pixels one after another, row by row.
+        offsets: [B, Q, H, L, P, 2], cast to the dtype of `value`.
+        logits: [B, Q, H, L*P], cast to the dtype of `value`.
+        references: [B, Q, L, 4], cast to float32 (float64 if `value` is).
+        shapes: each level's (height, width).
+
+    Returns:
+        [B, Q, H*C] in the dtype of `value`.
+    """
     offsets, logits = _cast(offsets, value.dtype), _cast(logits, value.dtype)
-    output: Tensor = _forward(value, offsets, logits, _cast(references, precision), [n for s in shapes for n in s])
+    references = _cast(references, coordinate_dtype(value.dtype))
+    if value.device.type not in ("cpu", "cuda"):
+        return twin.deformable_attention(value, offsets, logits, references, shapes)
+    output: Tensor = _forward(value, offsets, logits, references, [size for shape in shapes for size in shape])
     return output
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # Even a cast that changes nothing leaves nodes in an exported graph.
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-@torch.library.custom_op("mtdetr::deformable_attention", mutates_args=())
+class _Kernels(Protocol):
+    def forward(self, arguments: Arguments) -> Tensor: ...
+
+    def backward(self, arguments: Arguments, grad_output: Tensor) -> Gradients: ...
+
+
+def _kernels(arguments: Arguments) -> _Kernels:
+    # Imported on demand: numba is slow to import, and cuda.core exists only where CUDA does.
+    if arguments.value.is_cuda:
+        from mtdetr.ops import cuda
+
+        return cuda.kernels_for(arguments)
+    from mtdetr.ops import cpu
+
+    return cpu
+
+
+@torch.library.custom_op("mtdetr::deformable_attention", mutates_args=(), device_types=("cpu", "cuda"))
 def _forward(value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]) -> Tensor:
-    return twin.deformable_attention(value, offsets, logits, references, list(zip(shapes[::2], shapes[1::2])))
+    arguments = checked(value, offsets, logits, references, shapes)
+    if offsets.numel() == 0:
+        return value.new_empty(_output_shape(value, offsets))
+    return _kernels(arguments).forward(arguments)
 
 
-@torch.library.custom_op("mtdetr::deformable_attention_backward", mutates_args=())
+@torch.library.custom_op("mtdetr::deformable_attention_backward", mutates_args=(), device_types=("cpu", "cuda"))
 def _backward(
     grad_output: Tensor, value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pairs = list(zip(shapes[::2], shapes[1::2]))
-    _, pull = torch.func.vjp(lambda *x: twin.deformable_attention(*x, pairs), value, offsets, logits, references)
-    return tuple(g.contiguous() for g in pull(grad_output))
+    arguments = checked(value, offsets, logits, references, shapes)
+    expect("grad_output", grad_output, _output_shape(value, offsets), value.dtype, value.device)
+    if offsets.numel() == 0:
+        return _zero_gradients(grad_output, value, offsets, logits, references, shapes)
+    return _kernels(arguments).backward(arguments, dense(grad_output))
 
 
+def _output_shape(value: Tensor, offsets: Tensor) -> tuple[int, int, int]:
+    return value.shape[0], offsets.shape[1], value.shape[2] * value.shape[3]
+
+
+# The fakes check nothing: comparing symbolic sizes would add guards to an exported graph.
 @_forward.register_fake
-def _forward_fake(value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]) -> Tensor:
-    return value.new_empty(value.shape[0], offsets.shape[1], value.shape[2] * value.shape[3])
+def _empty_output(value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]) -> Tensor:
+    return value.new_empty(_output_shape(value, offsets))
 
 
 @_backward.register_fake
-def _backward_fake(
+def _zero_gradients(
     grad_output: Tensor, value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]
-) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in (value, offsets, logits, references))
+) -> Gradients:
+    return (
+        value.new_zeros(value.shape),
+        offsets.new_zeros(offsets.shape),
+        logits.new_zeros(logits.shape),
+        references.new_zeros(references.shape),
+    )
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
