@@ -1,0 +1,1 @@
+"""The `mtdetr` command: arguments and printing over the library."""

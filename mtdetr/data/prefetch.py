@@ -1,0 +1,27 @@
+"""Does the next pieces of work on other threads while the caller uses this one."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+MAX_THREADS = 16
+
+
+def prefetch(work: Callable[[Item], Done], items: Iterable[Item], ahead: int) -> Generator[Done, None, None]:
+    """`map`, in order, with at most `ahead` results waiting. Decoding releases the GIL, so threads suffice."""
+    pool = ThreadPoolExecutor(min(ahead, os.cpu_count() or 1, MAX_THREADS))
+    waiting: deque[Future[Done]] = deque()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

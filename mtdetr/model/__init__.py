@@ -1,0 +1,1 @@
+"""The detector, what it predicts, and its weights on disk."""

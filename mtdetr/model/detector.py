@@ -1,0 +1,94 @@
+"""Deformable DETR. This one definition serves training, torch inference and export."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mtdetr.boxes import inverse_sigmoid
+from mtdetr.model.backbone import Backbone, PyramidNeck, StageNeck
+from mtdetr.model.card import ModelCard
+from mtdetr.model.heads import Head, class_distribution
+from mtdetr.model.layout import Layout, sine_embedding
+from mtdetr.model.queries import LearnedQueries, Predictions, ProposedQueries
+from mtdetr.model.transformer import DecoderLayer, EncoderLayer
+
+
+class Output(NamedTuple):
+    layers: Predictions
+    """logits [layers, B, Q, C] and boxes [layers, B, Q, 4]; the last layer is the answer."""
+    proposals: Predictions | None
+
+
+class Detector(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, card: ModelCard, backbone_weights: str = "random") -> None:
+        super().__init__()
+        self.card = card
+        config, classes = card.model, len(card.classes)
+        self.register_buffer("mean", 255 * torch.tensor(card.mean)[:, None, None], persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(card.std)[:, None, None], persistent=False)
+        self.backbone = Backbone(config, card.image, backbone_weights)
+        neck = PyramidNeck if self.backbone.single_resolution else StageNeck
+        self.neck = neck(self.backbone.channels, config.width, config.levels)
+        self.level_embedding = nn.Parameter(torch.randn(config.levels, config.width)) if config.encoder_layers else None
+        self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
+        self.start = ProposedQueries(config, classes) if config.two_stage else LearnedQueries(config)
+        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
+        heads = [Head(config.width, classes) for _ in range(config.decoder_layers if config.refine_boxes else 1)]
+        if not config.two_stage:
+            # A point has no size to correct, so boxes start small: sigmoid(-2) of the image.
+            nn.init.constant_(heads[0].regressor[-1].get_parameter("bias")[2:], -2.0)
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, images: Tensor, mask: Tensor | None = None) -> Output:
+        """RGB images [B, 3, H, W] in 0..255. `mask` [B, H, W] is false where they are padded, right and below."""
+        return self.detect(self.features(images, mask), mask)
+
+    def features(self, images: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        pixels = (images.to(self.mean.dtype) - self.mean) / self.std
+        return self.backbone(pixels if mask is None else pixels * mask[:, None])
+
+    def detect(self, maps: list[Tensor], mask: Tensor | None = None) -> Output:
+        config = self.card.model
+        levels = self.neck(maps)
+        layout = Layout.of(levels, mask)
+        tokens = self._encode(torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1), layout)
+        queries, positions, anchors, proposals = self.start(tokens, layout)
+        logits, boxes = [], []
+        for index, layer in enumerate(self.decoder):
+            queries = layer(queries, positions, layout.references(anchors, config.points), tokens, layout)
+            head = self.heads[index if config.refine_boxes else 0]
+            assert isinstance(head, Head)
+            logits.append(head.logits(queries))
+            boxes.append(head.boxes(queries, inverse_sigmoid(anchors)))
+            if config.refine_boxes:
+                anchors = boxes[-1].detach()
+        return Output(Predictions(torch.stack(logits), torch.stack(boxes)), proposals)
+
+    def _encode(self, tokens: Tensor, layout: Layout) -> Tensor:
+        if self.level_embedding is None:
+            return tokens
+        config = self.card.model
+        positions = sine_embedding(layout.centres.flip(-1), config.width // 2) + self.level_embedding[layout.level_of]
+        references = layout.references(layout.centres, config.points)
+        for layer in self.encoder:
+            tokens = layer(tokens, positions, references, tokens, layout)
+        return tokens
+
+
+class Inference(nn.Module):
+    """The function that every runtime computes, and that is exported."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """uint8 RGB [B, 3, H, W] -> boxes [B, Q, 4] (normalised centre and size), probs [B, Q, C + 1], embedding [B, E]."""
+        maps = self.detector.features(images)
+        logits, boxes = self.detector.detect(maps).layers
+        return boxes[-1], class_distribution(logits[-1]), F.normalize(maps[-1].float().mean((2, 3)), dim=-1)

@@ -1,0 +1,41 @@
+"""What `--model` and `--init` can name."""
+
+import os
+from pathlib import Path
+
+from mtdetr.console import say
+from mtdetr.errors import UserError
+from mtdetr.model.detector import Detector
+from mtdetr.model.transformers_import import import_transformers_model, is_hub_name
+from mtdetr.model.weights import load_detector
+from mtdetr.runs import RunFolder, newest_run
+
+ModelSource = str | os.PathLike[str]
+
+
+def named_or_newest(source: ModelSource | None) -> Path:
+    if source is not None:
+        return Path(source).expanduser()
+    run = newest_run()
+    say(f"Using the newest run, {run.path}.")
+    return run.path
+
+
+def read_detector(source: ModelSource) -> Detector:
+    """The torch weights of a run folder, a model file, or a transformers folder or hub name."""
+    path = Path(source).expanduser()
+    run = RunFolder(path)
+    if run.teacher.is_file():
+        return load_detector(run.teacher)
+    if run.record.is_file():
+        raise UserError(f"The run {path} has no teacher yet. Run its `mtdetr train` command again to continue it.")
+    if path.is_file() and path.suffix in (".onnx", ".engine"):
+        raise UserError(
+            f"{path} is an export, and this needs torch weights. Name its run folder or a .safetensors file."
+        )
+    if path.is_file():
+        return load_detector(path)
+    if (path / "config.json").is_file() or is_hub_name(path):
+        return import_transformers_model(path)
+    problem = "holds no model" if path.exists() else "does not exist"
+    raise UserError(f"{path} {problem}. Name a run folder, a model file, or a transformers folder or hub name.")

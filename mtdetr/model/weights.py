@@ -1,0 +1,61 @@
+"""A detector as one safetensors file, with its card in the metadata."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mtdetr.errors import UserError
+from mtdetr.files import replacing
+from mtdetr.model.card import ModelCard
+from mtdetr.model.detector import Detector
+
+
+def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def stamp(detector: Detector) -> None:
+    """Brings the card's fingerprint up to date with the weights."""
+    card = detector.card
+    digest = hashlib.sha256(card.model_dump_json(exclude={"thresholds", "fingerprint"}).encode())
+    for name, tensor in sorted(portable(detector.state_dict()).items()):
+        digest.update(name.encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    detector.card = card.model_copy(update={"fingerprint": digest.hexdigest()})
+
+
+def save_detector(detector: Detector, path: Path) -> None:
+    stamp(detector)
+    with replacing(path) as partial:
+        save_file(portable(detector.state_dict()), partial, detector.card.to_metadata())
+
+
+def read_card(path: Path) -> ModelCard:
+    try:
+        with safe_open(path, "pt") as file:
+            return ModelCard.from_metadata(file.metadata() or {}, path)
+    except SafetensorError as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). Name a run folder or its teacher."
+        ) from None
+
+
+def assemble(card: ModelCard, weights: dict[str, Tensor], source: str | Path) -> Detector:
+    # The random start is overwritten at once, and must not move the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        detector = Detector(card)
+    try:
+        detector.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights in {source} don't fit its settings: {str(error).splitlines()[1].strip()[:200]}"
+        ) from None
+    return detector.eval()
+
+
+def load_detector(path: Path) -> Detector:
+    return assemble(read_card(path), load_file(path), path)

@@ -1,0 +1,54 @@
+"""Where things are in a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtdetr.errors import UserError
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def state(self) -> Path:
+        return self.path / "state.safetensors"
+
+    @property
+    def teacher(self) -> Path:
+        return self.path / "teacher.safetensors"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def onnx(self) -> Path:
+        return self.path / "exports" / "teacher.onnx"
+
+
+def newest_run() -> RunFolder:
+    """The run under ./runs that `train` worked on last, among those that have a teacher."""
+    runs = [RunFolder(record.parent) for record in RUNS.glob("*/run.json")]
+    runs = [run for run in runs if run.teacher.exists()]
+    if not runs:
+        raise UserError("There is no trained run under ./runs. Run `mtdetr train`, or name a model with --model.")
+    return max(runs, key=lambda run: run.record.stat().st_mtime_ns)

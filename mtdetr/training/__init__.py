@@ -1,0 +1,1 @@
+"""The supervised stage, the student-teacher stage, evaluation and the report."""
