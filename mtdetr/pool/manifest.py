@@ -1,0 +1,57 @@
+"""What a pool says about itself."""
+
+import json
+from pathlib import Path
+from typing import Self
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from mtdetr.errors import UserError, first_problem, refuse_newer_format
+from mtdetr.files import write_text
+from mtdetr.model.card import ModelCard
+
+FORMAT_VERSION = 1
+# Parquet readers pass over names that start with an underscore or a dot.
+MANIFEST_NAME = "_manifest.json"
+
+
+class Manifest(BaseModel):
+    # A later release may add keys without a new format version, and they must outlive a rewrite by this one.
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: uuid4().hex[:12])
+    """Ties the pool to people's reviews of it, wherever its folder is moved."""
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]
+    thresholds: tuple[float, ...]
+    fingerprint: str
+    keep: PositiveInt | None
+
+    @classmethod
+    def for_model(cls, card: ModelCard, keep: int | None) -> Self:
+        return cls(
+            classes=card.classes,
+            category_ids=card.category_ids,
+            thresholds=card.thresholds,
+            fingerprint=card.fingerprint,
+            keep=keep,
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST_NAME
+        if not path.is_file():
+            problem = "is not a pool" if folder.exists() else "does not exist"
+            raise UserError(f"{folder} {problem}. Name a folder that `mtdetr pseudolabel` wrote.")
+        try:
+            fields = json.loads(path.read_bytes())
+            refuse_newer_format(f"The pool {folder}", fields["format_version"], FORMAT_VERSION)
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            reason = first_problem(error) if isinstance(error, ValidationError) else error
+            raise UserError(f"{path} is damaged ({reason}). Label the images again into another --out.") from None
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")

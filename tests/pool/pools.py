@@ -1,0 +1,52 @@
+"""Images, models and pools for the tests of pools and of review."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mtdetr.model.result import Result
+from mtdetr.pool.manifest import Manifest
+from mtdetr.pool.rows import Row, Stamp
+from mtdetr.pool.writer import writing
+
+CLASSES = ("cat", "$dog <b>")
+MANIFEST = {"classes": CLASSES, "category_ids": (7, 90), "thresholds": (0.5, 0.7), "fingerprint": "f", "keep": None}
+
+
+def tiny_model(seed=0):
+    from mtdetr.runtimes.model import Model
+    from mtdetr.runtimes.torch_runtime import TorchRuntime
+    from tests.tiny import tiny_detector
+
+    return Model(TorchRuntime(tiny_detector(seed=seed), torch.device("cpu")))
+
+
+def write_image(path, seed=0, size=(80, 40)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)).resize(size).save(path)
+    return path
+
+
+def write_images(folder, count):
+    for index in range(count):
+        write_image(folder / f"{index:02}.png", index)
+    return folder
+
+
+def made_up_row(path, uncertainty=0.5, embedding=(1, 0), size=(80, 40)):
+    """A dog and a cat above their thresholds, and a dog that only the cat's threshold would let through."""
+    boxes = np.float32([[8, 4, 24, 20], [20, 10, 40, 40], [0, 0, 8, 8]])
+    probs = np.float32([[0.6, 0.1, 0.3], [0.05, 0.9, 0.05], [0.1, 0.6, 0.3]])
+    result = Result(boxes, probs, np.float32(embedding), CLASSES, MANIFEST["thresholds"], *size, str(path))
+    return Row(str(path), Stamp.of(str(path)) or Stamp(0, 0), uncertainty, result)
+
+
+def write_pool(folder: Path, rows):
+    with writing(folder, Manifest(**MANIFEST)) as writer:
+        missing = set(writer.make_room({row.path: row.stamp for row in rows}))
+        for row in rows:
+            if row.path in missing:
+                writer.add(row)
+    return folder
