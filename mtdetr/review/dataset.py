@@ -1,0 +1,55 @@
+"""The FiftyOne dataset that belongs to a pool: its name, fields and first view."""
+
+import re
+
+import fiftyone as fo
+from fiftyone.core.odm.dataset import ActiveFields
+
+from mtdetr.errors import refuse_newer_format
+from mtdetr.pool.store import Pool
+
+FORMAT_VERSION = 1
+INFO_KEY = "mtdetr"
+FIRST_VIEW = "most-uncertain-first"
+
+
+def open_dataset(pool: Pool) -> fo.Dataset:
+    ending = f"-{pool.manifest.id}"
+    names = [name for name in fo.list_datasets() if name.endswith(ending)]
+    if names:
+        dataset = fo.load_dataset(names[0], reload=True)
+    else:
+        title = re.sub(r"[^A-Za-z0-9]+", "-", pool.path.resolve().name).strip("-")[:60] or "pool"
+        dataset = fo.Dataset(title + ending, persistent=True)
+    if INFO_KEY not in dataset.info:
+        _set_up(dataset, pool)
+    refuse_newer_format(f"The dataset {dataset.name}", dataset.info[INFO_KEY]["format_version"], FORMAT_VERSION)
+    if not dataset.has_saved_view(FIRST_VIEW):
+        dataset.save_view(FIRST_VIEW, dataset.sort_by("uncertainty", reverse=True))
+    return dataset
+
+
+def _set_up(dataset: fo.Dataset, pool: Pool) -> None:
+    """Every step can be repeated, and the last marks the dataset as ready, so a kill in between does no harm."""
+    dataset.media_type = "image"
+    dataset.add_sample_field("path", fo.StringField, description="The image, as the pool names it", read_only=True)
+    dataset.add_sample_field("stamp", fo.StringField, description="The image's size and time", read_only=True)
+    dataset.add_sample_field("uncertainty", fo.FloatField, description="From 0 to 1", read_only=True)
+    dataset.add_sample_field("image_changed", fo.BooleanField, description="The boxes are for an earlier file")
+    for name, description in (("predictions", "The model's boxes"), ("labels", "The boxes to correct")):
+        dataset.add_sample_field(
+            name, fo.EmbeddedDocumentField, fo.Detections, description=description, read_only=name == "predictions"
+        )
+    dataset.create_index("path")
+    dataset.create_index("uncertainty")
+
+    classes = list(dict.fromkeys(pool.manifest.classes))
+    dataset.default_classes = classes
+    schema = {"type": "detections", "component": "dropdown", "classes": classes, "attributes": []}
+    dataset.update_label_schema("labels", schema)
+    dataset.activate_label_schemas("labels")
+    dataset.app_config.active_fields = ActiveFields(paths=["labels", "uncertainty"], exclude=False)
+    dataset.app_config.color_scheme = fo.ColorScheme(color_by="value")
+    described = pool.manifest.model_dump(mode="json", include={"classes", "category_ids", "fingerprint"})
+    dataset.info[INFO_KEY] = {"format_version": FORMAT_VERSION, "pool_id": pool.manifest.id, **described}
+    dataset.save()

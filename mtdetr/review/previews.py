@@ -1,0 +1,43 @@
+"""Gives the App a file that it shows the way the model saw it."""
+
+import hashlib
+from pathlib import Path
+
+from PIL import ExifTags, Image
+
+from mtdetr.data.images import read_image
+from mtdetr.files import replacing
+from mtdetr.pool.rows import Row
+
+# Hidden, so that neither a Parquet reader nor a search for images walks into it.
+PREVIEWS_NAME = ".previews"
+BROWSER_FORMATS = frozenset({"JPEG", "MPO", "PNG", "WEBP"})
+BROWSER_SUFFIXES = frozenset({".jpeg", ".jpg", ".png", ".webp"})
+
+
+def preview_path(pool: Path, row: Row) -> Path:
+    """A changed image gets a new name, which no browser has cached."""
+    digest = hashlib.sha256(repr((row.path, *row.stamp)).encode()).hexdigest()
+    return pool.resolve() / PREVIEWS_NAME / digest[:2] / f"{digest[2:26]}.jpg"
+
+
+def _shows_upright(path: Path) -> bool:
+    with Image.open(path) as image:
+        if image.format not in BROWSER_FORMATS or path.suffix.lower() not in BROWSER_SUFFIXES:
+            return False
+        # Pillow also obeys an orientation in XMP. Browsers read it from EXIF only, and reliably only in a JPEG.
+        obeyed = Image.Exif()
+        if image.format in ("JPEG", "MPO"):
+            obeyed.load(image.info.get("exif", b""))
+        return image.getexif().get(ExifTags.Base.Orientation, 1) == obeyed.get(ExifTags.Base.Orientation, 1)
+
+
+def file_to_show(pool: Path, row: Row) -> Path:
+    """The image itself where that will do, or else an upright copy of the same size."""
+    if _shows_upright(Path(row.path)):
+        return Path(row.path)
+    preview = preview_path(pool, row)
+    if not preview.exists():
+        with replacing(preview) as partial:
+            read_image(row.path).save(partial, "JPEG", quality=95, xmp=b"")
+    return preview
