@@ -1,4 +1,4 @@
-"""Custom operators: compiled kernels for CPU and CUDA, each with a plain-torch twin."""
+"""Custom operators: compiled kernels for CPU and CUDA, held to a plain-torch twin."""
 
 from mtdetr.ops.attention import deformable_attention
 

@@ -13,6 +13,16 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ALIGNMENT = 16  # bytes in the widest load that a CUDA kernel makes
 
 
+class Variant(NamedTuple):
+    """What a kernel is compiled for. The batch size, the number of queries and the levels' shapes stay free."""
+
+    dtype: torch.dtype
+    heads: int
+    channels: int
+    levels: int
+    points: int
+
+
 class Arguments(NamedTuple):
     """Contiguous tensors on one device, whose shapes and dtypes agree."""
 
@@ -25,6 +35,11 @@ class Arguments(NamedTuple):
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.value, self.offsets, self.logits, self.references
+
+    @property
+    def variant(self) -> Variant:
+        _, _, heads, levels, points, _ = self.offsets.shape
+        return Variant(self.value.dtype, heads, self.value.shape[3], levels, points)
 
 
 def checked(value: Tensor, offsets: Tensor, logits: Tensor, references: Tensor, shapes: Sequence[int]) -> Arguments:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mtdetr.ops import twin
+from mtdetr.ops import cuda, twin
 from mtdetr.ops.arguments import Arguments, Gradients, checked, coordinate_dtype, dense, expect
 
 
@@ -50,12 +50,9 @@ class _Kernels(Protocol):
 
 
 def _kernels(arguments: Arguments) -> _Kernels:
-    # Imported on demand: numba is slow to import, and cuda.core exists only where CUDA does.
     if arguments.value.is_cuda:
-        from mtdetr.ops import cuda
-
-        return cuda.kernels_for(arguments)
-    from mtdetr.ops import cpu
+        return cuda.kernels_for(arguments.variant, arguments.value.device)
+    from mtdetr.ops import cpu  # on demand, because numba is slow to import
 
     return cpu
 
@@ -76,6 +73,8 @@ def _backward(
     expect("grad_output", grad_output, _output_shape(value, offsets), value.dtype, value.device)
     if offsets.numel() == 0:
         return _zero_gradients(grad_output, value, offsets, logits, references, shapes)
+    if value.is_cuda:
+        cuda.refuse_if_determinism_is_required()
     return _kernels(arguments).backward(arguments, dense(grad_output))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mtdetr.ops import cpu_kernels
-from mtdetr.ops.arguments import Arguments, Gradients
+from mtdetr.ops.arguments import Arguments, Gradients, Variant
 
 
 def forward(arguments: Arguments) -> Tensor:
@@ -42,8 +42,8 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
-def _run(build: Callable[[str, int], Any], tasks: int, arguments: Arguments, value: Tensor, *others: Tensor) -> None:
-    kernel = build(str(value.dtype).removeprefix("torch."), value.shape[3])
+def _run(build: Callable[[Variant], Any], tasks: int, arguments: Arguments, value: Tensor, *others: Tensor) -> None:
+    kernel = build(arguments.variant._replace(dtype=value.dtype))
     precision = arguments.references.dtype
     tensors = (
         torch.tensor(arguments.shapes, dtype=torch.int64, device="cpu"),
@@ -53,7 +53,7 @@ def _run(build: Callable[[str, int], Any], tasks: int, arguments: Arguments, val
         arguments.references,
         *others,
     )
-    table = (value.shape[1], *arguments.offsets.shape[1:5], *(tensor.data_ptr() for tensor in tensors))
+    table = (value.shape[1], arguments.offsets.shape[1], *(tensor.data_ptr() for tensor in tensors))
     if _parallel_for()(0, tasks, 1, kernel.address, (ctypes.c_int64 * len(table))(*table)):
         raise RuntimeError("torch's thread pool could not run the deformable attention kernel")
 

@@ -1,7 +1,7 @@
 """Deformable attention's CPU kernels: numba functions that torch's thread pool calls on a range of tasks.
 
-Each kernel is given a table of int64: the sizes S, Q, H, L and P, then the addresses of its contiguous tensors. No two
-tasks write to the same place, so the result does not depend on how they are shared between threads.
+Each kernel is given a table of int64: the sizes S and Q, then the addresses of its contiguous tensors. No two tasks
+write to the same place, so the result does not depend on how they are shared between threads.
 """
 
 from collections.abc import Callable
@@ -10,51 +10,49 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba import types
 
+from mtdetr.ops.arguments import Variant
 from mtdetr.ops.vectors import add_scaled, dot, load, pointer, store, zeros
 
 _SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
-# How `value` is stored, and the type that is computed in.
+# How features are stored, and the type that is computed in.
 _TYPES = {
-    "bfloat16": (np.uint16, np.float32),
-    "float32": (np.float32, np.float32),
-    "float64": (np.float64, np.float64),
+    torch.bfloat16: (np.uint16, np.float32),
+    torch.float32: (np.float32, np.float32),
+    torch.float64: (np.float64, np.float64),
 }
+
+# A pixel's index, its weight in the interpolation, and that weight's derivative with respect to the position.
+_Neighbour = tuple[int, Any, Any]
 
 
 @numba.njit(forceinline=True)
-def _neighbours(location: Any, size: int, real: Any) -> tuple[int, int, Any, Any, Any, Any]:
-    """Along one axis: the two pixels around a normalised location, their weights, and 1 for each that is in the map.
-
-    The pixels are clamped into the map, so they can be read without a branch.
-    """
+def _neighbours(location: Any, size: int, real: Any) -> tuple[_Neighbour, _Neighbour]:
+    """The two pixels around a normalised location along one axis. One outside the map becomes pixel 0, weightless."""
     position = location * real(size) - real(0.5)
     position = position if position > real(-2) else real(-2)  # NaN fails the comparison and so lands outside
     position = position if position < real(size + 1) else real(size + 1)
     below = np.floor(position)
     first, fraction = int(below), position - below
-    first_inside, second_inside = real((first >= 0) & (first < size)), real((first >= -1) & (first < size - 1))
+    outside = 0, real(0), real(0)
     return (
-        min(max(first, 0), size - 1),
-        min(max(first + 1, 0), size - 1),
-        (real(1) - fraction) * first_inside,
-        fraction * second_inside,
-        first_inside,
-        second_inside,
+        (first, real(1) - fraction, real(-1)) if np.uint64(first) < np.uint64(size) else outside,
+        (first + 1, fraction, real(1)) if np.uint64(first + 1) < np.uint64(size) else outside,
     )
 
 
 @cache
-def forward(dtype: str, channels: int) -> Any:
+def forward(variant: Variant) -> Any:
     """The forward kernel. A task is one query of one image."""
+    dtype, heads, channels, levels, points = variant
     stored, real = _TYPES[dtype]
 
     def kernel(begin: int, end: int, table: Any) -> None:
-        tokens, queries, heads, levels, points = table[0], table[1], table[2], table[3], table[4]
-        shapes, value = pointer(table[5], np.int64), pointer(table[6], stored)
-        offsets, weights, references = pointer(table[7], real), pointer(table[8], real), pointer(table[9], real)
-        output = pointer(table[10], stored)
+        tokens, queries, shapes, value = table[0], table[1], pointer(table[2], np.int64), pointer(table[3], stored)
+        offsets, weights, references = pointer(table[4], real), pointer(table[5], real), pointer(table[6], real)
+        output = pointer(table[7], stored)
 
         for query in range(begin, end):
             image = query // queries
@@ -69,37 +67,34 @@ def forward(dtype: str, channels: int) -> Any:
                         sample = (row * levels + level) * points + point
                         x = references[box] + offsets[2 * sample] * references[box + 2]
                         y = references[box + 1] + offsets[2 * sample + 1] * references[box + 3]
-                        left, right, left_weight, right_weight, _, _ = _neighbours(x, width, real)
-                        top, bottom, top_weight, bottom_weight, _, _ = _neighbours(y, height, real)
-                        for line, line_weight in ((top, top_weight), (bottom, bottom_weight)):
-                            first = start + line * width
-                            on_left = load(value, (first + left) * heads + head, channels)
-                            on_right = load(value, (first + right) * heads + head, channels)
-                            total = add_scaled(total, weights[sample] * line_weight * left_weight, on_left)
-                            total = add_scaled(total, weights[sample] * line_weight * right_weight, on_right)
+                        columns = _neighbours(x, width, real)
+                        for line, y_weight, _ in _neighbours(y, height, real):
+                            for column, x_weight, _ in columns:
+                                corner = load(value, (start + line * width + column) * heads + head, channels)
+                                total = add_scaled(total, weights[sample] * y_weight * x_weight, corner)
                     start += height * width
                 store(output, row, total)
 
-    return _compile(kernel, f"forward_{dtype}_{channels}")
+    return _compile(kernel, "forward", variant)
 
 
 @cache
-def backward(dtype: str, channels: int) -> Any:
+def backward(variant: Variant) -> Any:
     """The backward kernel. A task is one head of one image, which owns its slice of the value gradient."""
+    dtype, heads, channels, levels, points = variant
     stored, real = _TYPES[dtype]
 
     def kernel(begin: int, end: int, table: Any) -> None:
-        tokens, queries, heads, levels, points = table[0], table[1], table[2], table[3], table[4]
-        shapes, value = pointer(table[5], np.int64), pointer(table[6], stored)
-        offsets, weights, references = pointer(table[7], real), pointer(table[8], real), pointer(table[9], real)
-        grad_output, grad_value = pointer(table[10], stored), pointer(table[11], stored)
-        grad_offsets, grad_logits = pointer(table[12], real), pointer(table[13], real)
-        grad_references, sums = pointer(table[14], real), pointer(table[15], real)
+        tokens, queries, shapes, value = table[0], table[1], pointer(table[2], np.int64), pointer(table[3], stored)
+        offsets, weights, references = pointer(table[4], real), pointer(table[5], real), pointer(table[6], real)
+        grad_output, grad_value = pointer(table[7], stored), pointer(table[8], stored)
+        grad_offsets, grad_logits = pointer(table[9], real), pointer(table[10], real)
+        grad_references, sums = pointer(table[11], real), pointer(table[12], real)
+        # Every task of this range sums into the first one's rows of the scratch space, which therefore stay in cache.
+        scratch = begin * tokens
 
         for task in range(begin, end):
             image, head = task // heads, task % heads
-            # Every task of this range sums into the first one's scratch rows, which therefore stay in cache.
-            scratch = begin * tokens
             for token in range(tokens):
                 store(sums, scratch + token, zeros(real, channels))
 
@@ -114,15 +109,13 @@ def backward(dtype: str, channels: int) -> Any:
                     for point in range(points):
                         sample = (row * levels + level) * points + point
                         weight, offset_x, offset_y = weights[sample], offsets[2 * sample], offsets[2 * sample + 1]
-                        x = references[box] + offset_x * references[box + 2]
-                        y = references[box + 1] + offset_y * references[box + 3]
-                        left, right, left_weight, right_weight, left_inside, right_inside = _neighbours(x, width, real)
-                        top, bottom, top_weight, bottom_weight, top_inside, bottom_inside = _neighbours(y, height, real)
+                        columns = _neighbours(references[box] + offset_x * references[box + 2], width, real)
+                        lines = _neighbours(references[box + 1] + offset_y * references[box + 3], height, real)
 
                         # The interpolated feature, and its slopes along x and y.
                         feature = slope_x = slope_y = zeros(real, channels)
-                        for line, y_weight, y_slope in ((top, top_weight, -top_inside), (bottom, bottom_weight, bottom_inside)):
-                            for column, x_weight, x_slope in ((left, left_weight, -left_inside), (right, right_weight, right_inside)):
+                        for line, y_weight, y_slope in lines:
+                            for column, x_weight, x_slope in columns:
                                 token = start + line * width + column
                                 corner = load(value, (image * tokens + token) * heads + head, channels)
                                 feature = add_scaled(feature, y_weight * x_weight, corner)
@@ -152,13 +145,13 @@ def backward(dtype: str, channels: int) -> Any:
             for token in range(tokens):
                 store(grad_value, (image * tokens + token) * heads + head, load(sums, scratch + token, channels))
 
-    return _compile(kernel, f"backward_{dtype}_{channels}")
+    return _compile(kernel, "backward", variant)
 
 
-def _compile(kernel: Callable[[int, int, Any], None], name: str) -> Any:
+def _compile(kernel: Callable[[int, int, Any], None], name: str, variant: Variant) -> Any:
     # numba names its cache files after the function; variants that shared a name could overwrite each other's code
     # when two processes compile at once.
-    kernel.__qualname__ = name
+    kernel.__qualname__ = "_".join(str(part).removeprefix("torch.") for part in (name, *variant))
     try:
         return numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(kernel)
     except (RuntimeError, OSError):  # there is nowhere to write the cache
