@@ -1,12 +1,35 @@
 """Every setting, typed. The defaults here are the paper's; `presets.yaml` holds what each preset changes."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 NORM_GROUPS = 32
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(\s*\d+(\.\d+)?\s*[hms])+\s*", value):
+        raise ValueError(f"{value!r} is not a duration such as 90s, 30m or 1h30m")
+    return sum(float(n) * {"h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(r"([\d.]+)\s*([hms])", value))
+
+
+Duration = Annotated[PositiveFloat, BeforeValidator(_seconds)]
+Paths = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())]
 
 
 class Section(BaseModel):
@@ -54,3 +77,129 @@ class ImageConfig(Section):
     """If set, images keep their shape and their longer side stays within this."""
     multiple: PositiveInt = 32
     """With `max_size`, sides are rounded to this, so that similar images share a batch with no padding."""
+
+
+class Augmentation(Section):
+    zoom: tuple[PositiveFloat, PositiveFloat] = (1, 1)
+    """The range of magnifications. The picture is then cropped or padded at a random place."""
+    translate: Share = 0
+    """The largest shift, as a share of the side."""
+    rotate: float = Field(0, ge=0, le=180)
+    """The largest angle, in degrees."""
+    shear: float = Field(0, ge=0, le=45)
+    """The largest angle, in degrees."""
+    warp_probability: Share = 0.3
+    """The chance of each of translate, rotate and shear."""
+    jitter: Share = 0.8
+    """The chance of changing brightness, contrast, saturation (each by up to 0.4) and hue (0.1)."""
+    greyscale: Share = 0.2
+    blur: Share = 0.5
+    cutout: bool = True
+    """Hide up to three rectangles."""
+    mosaic: Share = 0
+
+
+class ViewConfig(Section):
+    flip: Share = 0.5
+    """The chance of a left-right flip. Set 0 if left and right mean something in your classes."""
+    smallest: float = Field(0.6, gt=0, le=1)
+    """With `image.max_size`, training images are scaled by a factor between this and 1."""
+    labelled: Augmentation = Augmentation()
+    strong: Augmentation = Augmentation(zoom=(0.75, 1.25), translate=0.1, rotate=30, shear=30)
+    """The student's view of an unlabelled image."""
+
+
+class LossConfig(Section):
+    classes: NonNegativeFloat = 2
+    l1: NonNegativeFloat = 5
+    giou: NonNegativeFloat = 2
+    iou_aware: bool = False
+    """Teach a matched query to score how well its box fits, not 1."""
+    unlabeled: NonNegativeFloat = 4
+    """The weight of the unlabelled branch in Eq. 1."""
+    unlabeled_per: Literal["query", "object"] = "query"
+    """Divide that branch by the number of the teacher's queries, or of the objects that it sees."""
+
+
+class TeacherConfig(Section):
+    keep_rate: Share | None = None
+    """Eq. 8's starting value. If null it is 1 - `turnovers` / steps in the stage, and at least 0.9."""
+    turnovers: PositiveFloat = 49
+    """49 gives the paper's 0.9996 at the paper's length."""
+    cosine: bool = True
+    """Raise the keep rate to 1 along Eq. 8. If false it stays constant."""
+    average_supervised: bool = False
+    """Let the teacher be a moving average in the supervised stage too, not a copy."""
+    temperature: PositiveFloat = 1
+    """Below 1, sharpens the teacher's distribution."""
+    nms: Share | None = None
+    """Ablation: suppress the teacher's duplicates from this IoU."""
+    threshold: Share | None = None
+    """Ablation: use hard labels from this score up."""
+    pivot: float = 0.5
+    background_steers: bool = True
+    proposals: bool = False
+
+
+class OptimizerConfig(Section):
+    learning_rate: PositiveFloat = 2e-4
+    backbone_rate: Share = 0.1
+    """The backbone's share of the learning rate. 0 freezes it."""
+    layer_decay: Share = 1
+    """Each earlier block of the backbone learns at this share of the rate of the next."""
+    offset_rate: Share = 0.1
+    """The share for sampling offsets and reference points."""
+    weight_decay: NonNegativeFloat = 1e-4
+    clip: PositiveFloat = 0.1
+    warmup_steps: NonNegativeInt = 0
+    decay_from: Share = 0.8
+    """How far into the last stage the learning rate starts to fall."""
+    decay: Literal["drop", "linear"] = "drop"
+    """Tenfold at once, or steadily to zero."""
+
+
+class ScheduleConfig(Section):
+    supervised_batch: PositiveInt = 32
+    labelled_batch: PositiveInt = 48
+    """Labelled images in a step of the second stage."""
+    unlabeled_batch: PositiveInt = 48
+    supervised_share: Share = 0.25
+    """The first stage's share of `steps` or `time`. Ablation: 0 starts the second stage from scratch."""
+    least_epochs: NonNegativeFloat = 0
+    """If `time` leaves the first stage fewer passes over the labelled images than this, it gets all of the time."""
+    supervised_epochs: PositiveFloat = 2000
+    """With neither `steps` nor `time`: the most passes over the labelled images in the first stage."""
+    unlabeled_epochs: PositiveFloat = 50
+    """With neither: passes over the unlabelled images in the second stage."""
+    evaluations: PositiveInt = 20
+    """In each stage. With `time` there are fewer if they would take over a twentieth of it."""
+    patience: PositiveInt | None = 3
+    """The first stage ends after this many evaluations without a gain."""
+
+
+class Config(Section):
+    preset: Literal["default", "small", "paper"]
+    data: str | None = None
+    val: str | None = None
+    unlabeled: Paths = ()
+    label_count: PositiveInt | None = None
+    """Keep this many labelled images, chosen by `seed`, and treat the rest as unlabelled."""
+    holdout: float = Field(0.15, ge=0, le=0.5)
+    """With no validation data, the share of labelled images to set aside for it."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    init: str | None = None
+    """A model to start from. It brings its own `model` and `image` settings."""
+    backbone_weights: str = "pretrained"
+    """pretrained, random, or the path of a timm checkpoint."""
+    steps: PositiveInt | None = None
+    time: Duration | None = None
+    supervised_only: bool = False
+    device: str | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    model: ModelConfig = ModelConfig()
+    image: ImageConfig = ImageConfig()
+    views: ViewConfig = ViewConfig()
+    loss: LossConfig = LossConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()

@@ -1,6 +1,9 @@
 """Errors that a user can fix. The CLI prints them without a traceback and exits with code 2."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class UserError(Exception):
@@ -16,7 +19,7 @@ class ImageError(UserError):
         self.reason = reason
 
 
-def first_problem(error: ValidationError) -> str:
+def first_problem(error: "ValidationError") -> str:
     """One line from pydantic's list: where the first fault is, and what it is."""
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])

@@ -12,6 +12,14 @@ RUNS = Path("runs")
 class RunFolder:
     path: Path
 
+    @classmethod
+    def around(cls, source: str | Path) -> "RunFolder | None":
+        """The run that `source` is, or whose teacher or export it is."""
+        runs = (cls(folder) for folder in (Path(source), *Path(source).parents[:2]))
+        return next(
+            (run for run in runs if run.record.is_file() and Path(source) in (run.path, run.teacher, run.onnx)), None
+        )
+
     @property
     def record(self) -> Path:
         return self.path / "run.json"
@@ -19,6 +27,14 @@ class RunFolder:
     @property
     def config(self) -> Path:
         return self.path / "config.yaml"
+
+    @property
+    def labelled(self) -> Path:
+        return self.path / "labelled.json"
+
+    @property
+    def validation(self) -> Path:
+        return self.path / "validation.json"
 
     @property
     def state(self) -> Path:
@@ -39,6 +55,11 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def samples(self) -> Path:
+        """A few of the run's own images, on which exports are verified."""
+        return self.path / "samples"
 
     @property
     def onnx(self) -> Path:

@@ -1,15 +1,5 @@
-"""Verified exports of a detector. Names are imported on first use, so that importing this doesn't wait for torch."""
+"""Verified exports of a detector. `__init__.pyi` lists the names; each is imported on first use."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from mtdetr_export.exporting import Exported, export
-
-__all__ = ["Exported", "export"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'mtdetr_export' has no attribute {name!r}")
-    return getattr(import_module("mtdetr_export.exporting"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

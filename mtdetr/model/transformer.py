@@ -64,7 +64,11 @@ class SelfAttention(nn.Module):
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in (self.query(placed), self.key(placed), self.value(queries))
         )
-        return self.output(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        if query.is_cpu and query.dtype == torch.bfloat16:  # here torch's fused kernel is several times slower
+            mixed = (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        return self.output(mixed.transpose(1, 2).flatten(2))
 
 
 class EncoderLayer(nn.Module):

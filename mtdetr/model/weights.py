@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from mtdetr.errors import UserError
@@ -18,20 +18,29 @@ def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
-def stamp(detector: Detector) -> None:
-    """Brings the card's fingerprint up to date with the weights."""
-    card = detector.card
+def fingerprinted(card: ModelCard, weights: dict[str, Tensor]) -> ModelCard:
     digest = hashlib.sha256(card.model_dump_json(exclude={"thresholds", "fingerprint"}).encode())
-    for name, tensor in sorted(portable(detector.state_dict()).items()):
+    for name, tensor in sorted(portable(weights).items()):
         digest.update(name.encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    detector.card = card.model_copy(update={"fingerprint": digest.hexdigest()})
+    return card.model_copy(update={"fingerprint": digest.hexdigest()})
 
 
-def save_detector(detector: Detector, path: Path) -> None:
-    stamp(detector)
+def stamp(detector: Detector) -> None:
+    """Brings the card's fingerprint up to date with the weights."""
+    detector.card = fingerprinted(detector.card, detector.state_dict())
+
+
+def write_tensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
+    # Not `save_file`, whose files only their owner can read, and whose full disk is not an OSError.
     with replacing(path) as partial:
-        save_file(portable(detector.state_dict()), partial, detector.card.to_metadata())
+        partial.write_bytes(save(portable(tensors), metadata))
+
+
+def save_detector(detector: Detector, path: Path, changes: dict[str, Tensor] | None = None) -> None:
+    """`changes` stand in for the weights of those names."""
+    weights = portable(detector.state_dict() | (changes or {}))
+    write_tensors(weights, fingerprinted(detector.card, weights).to_metadata(), path)
 
 
 def read_card(path: Path) -> ModelCard:

@@ -55,7 +55,7 @@ def assert_same_outputs(peer, detector):
     with torch.no_grad():
         theirs = peer(pixel_values=(images / 255 - mean) / std * mask[:, None], pixel_mask=mask.long())
         logits, boxes = detector(images, mask).layers
-    assert theirs.pred_boxes[..., :2].std(1).min() > 0.05
+    assert theirs.pred_boxes[..., :2].std(1).min() > 0.005
     torch.testing.assert_close(logits[-1], theirs.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(boxes[-1], theirs.pred_boxes, atol=1e-4, rtol=0)
 

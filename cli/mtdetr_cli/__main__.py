@@ -1,0 +1,3 @@
+from mtdetr_cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,55 @@
+"""The entry point. Nothing here imports torch, so that --help is quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from mtdetr.errors import UserError
+from mtdetr_cli import demo, pools, training
+
+USER_MISTAKE, INTERRUPTED = 2, 130
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(demo.demo)
+app.command()(training.check)
+app.command()(training.train)
+app.command("eval")(training.evaluate)
+app.command()(training.export)
+app.command()(pools.pseudolabel)
+app.command()(pools.plan)
+app.command()(pools.review)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it and exit.")] = False
+) -> None:
+    """Object detection from few labelled images and many unlabelled ones. Start with `mtdetr demo`."""
+    if version:
+        from importlib import metadata
+
+        typer.echo(f"mtdetr {metadata.version('mtdetr')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return typer.main.get_command(app).main(arguments, "mtdetr", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message = f"{error.format_message()} See --help."
+    except UserError as error:
+        message = str(error)
+    except OSError as error:  # a full disk, a missing permission
+        message = f"{error.strerror}: {error.filename}" if error.filename else str(error)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    print(f"Error: {message}", file=sys.stderr)
+    return USER_MISTAKE

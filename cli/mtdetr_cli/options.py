@@ -1,0 +1,46 @@
+"""Arguments that several commands share, and how a command prints its result."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+Data = Annotated[
+    str | None, Argument(metavar="DATA", help="A COCO file or a folder. Default: `data` in ./mtdetr.yaml, or ./data.")
+]
+Pool = Annotated[str | None, Argument(metavar="POOL", help="A pool folder. Default: the newest pool.")]
+ModelName = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A run folder, a model file, an .onnx, or a transformers folder or hub name. Default: the newest run.",
+    ),
+]
+Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: a GPU if there is one.")]
+RuntimeName = Annotated[str | None, Option("--runtime", metavar="torch|onnx", help="Fail unless this one can run.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as image.size=336. Repeatable.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and nothing else.")]
+
+
+def show(as_json: bool, facts: dict[str, Any], *lines: str) -> None:
+    typer.echo(json.dumps(facts, default=str) if as_json else "\n".join(map(_printable, lines)))
+
+
+def _printable(line: str) -> str:
+    """Class and file names are users' text, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def table(header: list[str], rows: list[list[Any]]) -> list[str]:
+    """The first column is aligned left, the others right."""
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
+
+
+def percent(ap: float | None) -> str:
+    return "-" if ap is None else f"{ap:.1f}"

@@ -1,0 +1,62 @@
+"""`pseudolabel`, `plan` and `review`: the commands that make and use a pool."""
+
+import shlex
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mtdetr
+from mtdetr_cli.options import AsJson, Device, ModelName, Pool, RuntimeName, show
+
+
+def pseudolabel(
+    images: Annotated[str, Argument(metavar="IMAGES", help="A folder, a quoted glob or a list file.")],
+    model: ModelName = None,
+    out: Annotated[str | None, Option(metavar="POOL", help="The pool folder. Default: one under ./pools.")] = None,
+    keep: Annotated[int | None, Option(metavar="K", help="Store only the K likeliest queries of each image.")] = None,
+    runtime: RuntimeName = None,
+    device: Device = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Default: by device and image size.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Soft-label images into a pool. The same command again resumes, and picks up new and changed images."""
+    done = mtdetr.pseudolabel(images, model, out, keep=keep, runtime=runtime, device=device, batch_size=batch_size)
+    show(
+        as_json,
+        asdict(done),
+        f"Labelled {done.labelled} images into {done.pool}"
+        + (f", {done.images_per_second:.1f} a second ({done.runtime} on {done.device})." if done.labelled else "."),
+        *[f"{done.unchanged} were there already."] * (done.unchanged > 0),
+        *[f"{done.failed} failed; {done.failures_file} says why."] * (done.failed > 0),
+        "Next: mtdetr review" + ("" if out is None else f" {shlex.quote(str(done.pool))}"),
+    )
+
+
+def plan(
+    budget: Annotated[int, Option(metavar="N", help="How many images to choose.")],
+    pool: Pool = None,
+    as_json: AsJson = False,
+) -> None:
+    """Choose the next images to annotate, and say why each."""
+    picks = mtdetr.plan(pool, budget=budget)
+    show(as_json, {"images": [asdict(pick) for pick in picks]}, *(f"{pick.path}  {pick.reason}" for pick in picks))
+
+
+def review(
+    pool: Pool = None,
+    port: Annotated[int, Option(metavar="N", help="The App's port on 127.0.0.1; 0 takes any free one.")] = 5151,
+    no_browser: Annotated[bool, Option("--no-browser", help="Only print the address.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Open a pool in FiftyOne."""
+    from mtdetr.review.app import review
+
+    running = review(pool, port=port, open_browser=not no_browser, wait=False)
+    show(
+        as_json,
+        {"url": running.url, "pool": running.pool, "dataset": running.dataset, "images": running.images},
+        f"{running.images} images are open at {running.url}",
+        "Edits are saved as you make them. Ctrl-C stops the App.",
+    )
+    running.wait()

@@ -1,0 +1,140 @@
+"""`check`, `train`, `eval` and `export`: the commands that lead from labels to a model."""
+
+import shlex
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mtdetr
+import mtdetr_export
+from mtdetr_cli.options import AsJson, Assignments, Data, Device, ModelName, RuntimeName, percent, show, table
+
+MAX_SKIPPED_LINES = 50
+
+
+def check(data: Data = None, as_json: AsJson = False) -> None:
+    """Say what was read: format, splits, images, boxes per class, and what was skipped."""
+    from mtdetr.settings import default_data, read_settings
+
+    dataset = mtdetr.read_dataset(data or default_data(read_settings()))
+    counts = {name: labels.box_counts(crowd=True) for name, labels in dataset.splits.items()}
+    splits = {name: {"images": len(dataset.splits[name].examples), "boxes": sum(counts[name])} for name in counts}
+    images, boxes = (sum(split[key] for split in splits.values()) for key in ("images", "boxes"))
+    per_class = {name: row for name, *row in zip(dataset.classes, *counts.values(), strict=True)}
+    crowd = boxes - sum(sum(labels.box_counts()) for labels in dataset.splits.values())
+    skipped = dataset.skipped
+    facts = {"format": dataset.format, "images": images, "boxes": boxes, "classes": dataset.classes, "splits": splits}
+    facts |= {"boxes_per_class": {name: sum(row) for name, row in per_class.items()}}
+    rows = [["images", *(split["images"] for split in splits.values())]]
+    rows += [[f"{name} boxes", *row] for name, row in per_class.items()]
+    show(
+        as_json,
+        facts | {"skipped": [asdict(item) for item in skipped]},
+        f"{dataset.source}: {dataset.format.upper()} format, {images} images, {boxes} boxes, {len(per_class)} classes.",
+        *table(["", *splits], rows),
+        *[f"{crowd} of the boxes are crowds: they are not trained on, and AP ignores them."] * (crowd > 0),
+        f"{len(skipped)} skipped:" if skipped else "Nothing was skipped.",
+        *(f"  {item.path}: {item.reason}" for item in skipped[:MAX_SKIPPED_LINES]),
+        *["  --json lists the rest."] * (len(skipped) > MAX_SKIPPED_LINES),
+    )
+
+
+def train(
+    data: Data = None,
+    unlabeled: Annotated[
+        list[str] | None, Option(metavar="DIR", help="Unlabelled images: a folder, glob or list file. Repeatable.")
+    ] = None,
+    val: Annotated[
+        str | None, Option(metavar="DATA", help="Validation labels. Default: DATA's own, or a holdout.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="default|small|paper", help="Default: `default` on a GPU, `small` without one.")
+    ] = None,
+    init: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Start from a run, a model file, or a transformers folder or hub name."),
+    ] = None,
+    label_count: Annotated[
+        int | None, Option(metavar="N", help="Keep N labelled images at random, and treat the rest as unlabelled.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Seeds that choice and all else. Default: 0.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Steps, for both stages together.")] = None,
+    time: Annotated[str | None, Option(metavar="30m", help="Time, for both stages together: 90s, 30m, 2h.")] = None,
+    supervised_only: Annotated[bool, Option("--supervised-only", help="Use no unlabelled images.")] = False,
+    out: Annotated[str | None, Option(metavar="RUN", help="The run folder. Default: a new one under ./runs.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="YAML settings. Default: ./mtdetr.yaml.")] = None,
+    assignments: Assignments = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train on the labels, then on unlabelled images too. The same command again resumes."""
+    from mtdetr.runs import RunFolder
+    from mtdetr.settings import parse_assignments
+
+    settings = parse_assignments(assignments or [])
+    run = mtdetr.train(
+        data,
+        unlabeled=unlabeled,
+        val=val,
+        preset=preset,
+        init=init,
+        label_count=label_count,
+        seed=seed,
+        steps=steps,
+        time=time,
+        supervised_only=supervised_only or None,
+        device=device,
+        out=out,
+        config=config,
+        settings=settings,
+    )
+    show(
+        as_json,
+        {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap},
+        ap_line(run),
+        f"Report: {RunFolder(run.path).report}",
+        "Next: mtdetr export" + ("" if out is None else f" --model {shlex.quote(str(run))}"),
+    )
+
+
+def ap_line(run: "mtdetr.Run") -> str:
+    if run.ap is None:
+        return "Trained. With no validation data there is no AP."
+    before = (
+        "" if run.supervised_ap in (None, run.ap) else f" ({percent(run.supervised_ap)} after the supervised stage)"
+    )
+    return f"AP {percent(run.ap)}{before}."
+
+
+def evaluate(
+    data: Annotated[
+        str | None, Argument(metavar="DATA", help="A COCO file or a folder. Default: the run's validation images.")
+    ] = None,
+    model: ModelName = None,
+    runtime: RuntimeName = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """COCO AP of a model, overall and per class."""
+    result = mtdetr.evaluate(data, model, runtime=runtime, device=device)
+    show(
+        as_json,
+        {"ap": result.ap, "ap50": result.ap50, "per_class": result.per_class, "images": result.images},
+        f"AP {percent(result.ap)}, AP50 {percent(result.ap50)}, on {result.images} images.",
+        *table(["class", "AP"], [[name, percent(ap)] for name, ap in result.per_class.items()]),
+    )
+
+
+def export(
+    model: ModelName = None,
+    out: Annotated[str | None, Option(metavar="FILE", help="Default: exports/teacher.onnx in the run.")] = None,
+    images: Annotated[str | None, Option(metavar="IMAGES", help="Verify on these. Default: the run's samples.")] = None,
+    trt: Annotated[bool, Option("--trt", hidden=True)] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the teacher as ONNX, verify it against torch, and print its path."""
+    if trt:
+        raise mtdetr.UserError("This version builds no TensorRT engines. Leave out --trt to write the ONNX file.")
+    exported = mtdetr_export.export(model, out=out, images=images)
+    show(as_json, asdict(exported), str(exported.path))

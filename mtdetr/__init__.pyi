@@ -1,0 +1,12 @@
+from .data.dataset import read_dataset as read_dataset
+from .errors import ImageError as ImageError
+from .errors import UserError as UserError
+from .model.result import Detections as Detections
+from .model.result import Result as Result
+from .pool.labelling import pseudolabel as pseudolabel
+from .pool.planning import plan as plan
+from .runtimes.loading import load as load
+from .runtimes.model import Model as Model
+from .training.evaluation import evaluate as evaluate
+from .training.job import Run as Run
+from .training.job import train as train

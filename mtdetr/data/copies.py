@@ -1,0 +1,28 @@
+"""Recognises an image that was renamed, saved again or resized."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+SIDE = 32
+MEAN_TOLERANCE = 2
+PIXEL_TOLERANCE = 10
+
+
+def thumbnail(image: Image.Image) -> NDArray[np.int16]:
+    return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.int16).ravel()
+
+
+class Lookalikes:
+    """A set of images, in which a copy counts as a member."""
+
+    def __init__(self, thumbnails: Iterable[NDArray[np.int16]]) -> None:
+        self._thumbnails = np.array(list(thumbnails), np.int16).reshape(-1, SIDE * SIDE)
+        self._means = self._thumbnails.mean(1)
+
+    def __contains__(self, image: Image.Image) -> bool:
+        own = thumbnail(image)
+        gaps = np.abs(self._thumbnails[np.abs(self._means - own.mean()) <= MEAN_TOLERANCE] - own)
+        return bool(((gaps.max(1) <= PIXEL_TOLERANCE) & (gaps.mean(1) <= MEAN_TOLERANCE)).any())

@@ -1,0 +1,32 @@
+# What each preset changes from the defaults in config.py.
+paper: {}
+
+small: &small
+  model:
+    backbone: vit_small_patch14_dinov2.lvd142m
+    features: [2, 5, 8, 11]
+    encoder_layers: 0
+    decoder_layers: 3
+    queries: 100
+    dropout: 0
+    refine_boxes: true
+    two_stage: true
+    token_queries: true
+  image: {size: 224, max_size: null}
+  views:
+    labelled: {zoom: [0.6, 1.6], jitter: 0.5, greyscale: 0, blur: 0, cutout: false}
+    strong: {zoom: [0.6, 1.6], translate: 0, rotate: 0, shear: 0, greyscale: 0.1, blur: 0.2, cutout: false}
+  loss: {iou_aware: true, unlabeled: 1, unlabeled_per: object}
+  teacher: {turnovers: 10, cosine: false, average_supervised: true}
+  optimizer: {learning_rate: 4.0e-4, backbone_rate: 0, offset_rate: 1, warmup_steps: 30, decay_from: 0.6, decay: linear}
+  schedule:
+    supervised_batch: 4
+    labelled_batch: 2
+    unlabeled_batch: 2
+    supervised_share: 0.5
+    evaluations: 3
+    patience: null
+
+default:
+  <<: *small
+  image: {size: 448, max_size: null}

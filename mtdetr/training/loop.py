@@ -1,0 +1,152 @@
+"""Runs the stages: steps, evaluations and saves."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic
+
+from mtdetr.console import progress, say
+from mtdetr.errors import UserError
+from mtdetr.files import write_text
+from mtdetr.interrupts import stop_requests
+from mtdetr.runs import RunFolder
+from mtdetr.training.feed import Step, feed
+from mtdetr.training.keeper import Keeper
+from mtdetr.training.learner import Learner
+from mtdetr.training.metrics import MetricsLog
+from mtdetr.training.optimizer import learning_rate
+from mtdetr.training.record import Record
+from mtdetr.training.selection import TrainingData
+from mtdetr.training.stages import Stage, plan_stages
+from mtdetr.training.state import Weights, save_state
+from mtdetr.training.teacher import cosine_keep_rate, starting_keep_rate
+
+STEPS_BETWEEN_LOGS = 10
+SECONDS_BETWEEN_SAVES = 60
+MAX_FAILED_STEPS = 30
+"""fp16 needs up to 16 to find its loss scale."""
+EVALUATION_SHARE = 0.05
+
+
+class Loop:
+    def __init__(
+        self, learner: Learner, data: TrainingData, run: RunFolder, record: Record, kept: Weights, started: float
+    ) -> None:
+        """`started` is the `monotonic` time from which this call counts against the run's time."""
+        self.learner, self.config, self.data, self.run, self.record = learner, learner.config, data, run, record
+        self.keeper = Keeper(learner, data, record, kept)
+        self.stages = plan_stages(self.config, data)
+        self._origin = started - record.seconds
+        self._saved = monotonic()
+
+    def finish(self) -> None:
+        record = self.record
+        self.keeper.write(self.run)
+        if self.config.time is not None and not record.evaluation_seconds:
+            record.evaluation_seconds = self.keeper.estimate_seconds()
+        with closing(MetricsLog(self.run, record.step)) as self._log, stop_requests() as self._stop:
+            while record.stage < len(self.stages):
+                self._run_stage(self._current_stage())
+                self.learner.restart_from(self.keeper.weights)
+                record.stage += 1
+                record.stage_first_step, record.stage_first_second = record.step, self._tick()
+                record.stage_evaluations = record.failed_steps = 0
+                self._save()
+
+    def _current_stage(self) -> Stage:
+        stage, schedule, record = self.stages[self.record.stage], self.config.schedule, self.record
+        epochs = record.stage_first_step * schedule.supervised_batch / len(self.data.labelled.examples)
+        if record.stage and self.config.time is not None and epochs < schedule.least_epochs:
+            self._note(
+                f"The time allowed only {epochs:.0f} passes over the labelled images in the first stage, too few for "
+                "a useful teacher. The rest of it goes to them as well; a longer --time would use the unlabelled ones."
+            )
+            return replace(stage, name="supervised")
+        return stage
+
+    def _run_stage(self, stage: Stage) -> None:
+        record, evaluations = self.record, self.config.schedule.evaluations
+        first = record.step - record.stage_first_step
+        batches = feed(self.config, self.data, stage.name, record.stage, first, self.learner.device.type != "cpu")
+        with closing(batches), progress(stage.name.capitalize(), 1, "steps", stage.progress(record)) as bar:
+            for batch in batches:
+                loss = self._step(stage, batch)
+                done = stage.progress(record)
+                bar.advance(completed=done, note=f"loss {loss:.2f}")
+                if record.failed_steps >= MAX_FAILED_STEPS:
+                    return self._give_up(f"The loss was not finite for {MAX_FAILED_STEPS} steps in a row")
+                due = math.floor(done * evaluations + 1e-9)
+                if due > record.stage_evaluations:
+                    record.stage_evaluations = due
+                    if self._evaluate(stage, last=done >= 1):
+                        return None
+                if self._stop.is_set():
+                    self._save()
+                    say(f"Stopped at step {record.step} and saved. The same command continues from there.")
+                    raise KeyboardInterrupt
+                if monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
+                    self._save()
+        return None
+
+    def _step(self, stage: Stage, batch: Step) -> float:
+        record, teacher = self.record, self.config.teacher
+        done, last_stage = stage.progress(record), record.stage == len(self.stages) - 1
+        rate = learning_rate(self.config.optimizer, record.step - record.stage_first_step, done, last_stage)
+        keep_rate = starting_keep_rate(teacher, stage.expected_steps(record))
+        if stage.name == "supervised":
+            keep_rate *= teacher.average_supervised
+        elif teacher.cosine:
+            keep_rate = cosine_keep_rate(keep_rate, done)
+        figures = self.learner.step(*batch, rate, keep_rate)
+        record.step += 1
+        record.failed_steps = 0 if math.isfinite(figures["gradient_norm"]) else record.failed_steps + 1
+        self._tick()
+        if record.step % STEPS_BETWEEN_LOGS == 0:
+            self._log.write(record.step, stage.name, {**figures, "learning_rate": rate, "keep_rate": keep_rate})
+        return figures["supervised_loss"]
+
+    def _evaluate(self, stage: Stage, last: bool) -> bool:
+        """Returns whether the stage is over."""
+        record, patience = self.record, self.config.schedule.patience
+        spent = (len(record.checkpoints) + len(self.stages) - record.stage + 1) * record.evaluation_seconds
+        if not last and self.config.time is not None and spent > EVALUATION_SHARE * self.config.time:
+            return False
+        collapsed = self.keeper.evaluate(stage.name)
+        now = record.checkpoints[-1]
+        self._log.write(now.step, now.stage, {"ap": now.ap, "ap50": now.ap50, "boxes_per_image": now.boxes_per_image})
+        if collapsed:
+            self._give_up("The teacher collapsed")
+        waited = len(record.checkpoints) - 1 - record.checkpoints.index(record.kept or now)
+        stalled = stage.name == "supervised" and patience is not None and waited >= patience
+        if stalled and not last:
+            self._note(f"Validation stopped improving, so the supervised stage ended at step {record.step}.")
+        over = last or collapsed or stalled
+        if not over:
+            self._save()
+        return over
+
+    def _give_up(self, problem: str) -> None:
+        record = self.record
+        if record.kept is None:
+            raise UserError(f"{problem}. Lower optimizer.learning_rate, or use --set precision=fp32.")
+        self._note(
+            f"{problem}, so this stage ended at step {record.step}. The teacher of step {record.kept.step} is kept."
+        )
+
+    def _note(self, note: str) -> None:
+        if note not in self.record.notes:
+            self.record.notes.append(note)
+            say(note)
+
+    def _tick(self) -> float:
+        self.record.seconds = monotonic() - self._origin
+        return self.record.seconds
+
+    def _save(self) -> None:
+        """The state goes first: after a kill, the teacher and the record are written again from it."""
+        record = self.record
+        self._tick()
+        save_state(self.run.state, self.learner, self.keeper.weights, record)
+        self.keeper.write(self.run)
+        write_text(self.run.record, record.model_dump_json(indent=2))
+        self._saved = monotonic()

@@ -1,0 +1,49 @@
+"""AdamW with a learning rate for each part of the detector, and its schedule."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from timm.models import group_parameters
+
+from mtdetr.config import OptimizerConfig
+from mtdetr.model.detector import Detector
+
+RESNET_STEM = re.compile(r"(conv1|layer1)\.")
+
+
+def _backbone_shares(network: Any, config: OptimizerConfig) -> dict[str, float]:
+    depth_of = group_parameters(network, network.group_matcher(coarse=True), reverse=True)
+    deepest = max(depth_of.values())
+    return {
+        # Deformable DETR leaves a ResNet's first stage as ImageNet made it.
+        name: 0.0 if RESNET_STEM.match(name) else config.backbone_rate * config.layer_decay ** (deepest - depth)
+        for name, depth in depth_of.items()
+    }
+
+
+def freeze_and_group(detector: Detector, config: OptimizerConfig) -> list[dict[str, Any]]:
+    """Parameter groups, each with its `share` of the learning rate. Parameters whose share is 0 are frozen."""
+    backbone = _backbone_shares(detector.backbone.network, config)
+    groups = defaultdict(list)
+    for name, parameter in detector.named_parameters():
+        if name.startswith("backbone."):
+            share = backbone[name.removeprefix("backbone.network.")]
+        else:
+            share = config.offset_rate if ".offsets." in name or ".anchors." in name else 1.0
+        parameter.requires_grad_(share > 0)
+        if share > 0:
+            groups[share].append(parameter)
+    return [{"params": parameters, "share": share} for share, parameters in groups.items()]
+
+
+def create_optimizer(detector: Detector, config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(freeze_and_group(detector, config), weight_decay=config.weight_decay, fused=True)
+
+
+def learning_rate(config: OptimizerConfig, step: int, progress: float, last_stage: bool) -> float:
+    rate = config.learning_rate * min(1, (step + 1) / (config.warmup_steps + 1))
+    if not last_stage or progress < config.decay_from:
+        return rate
+    return rate * (0.1 if config.decay == "drop" else (1 - progress) / (1 - config.decay_from))

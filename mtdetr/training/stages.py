@@ -1,0 +1,48 @@
+"""Splits a run's steps or time between its stages."""
+
+import math
+from dataclasses import dataclass
+
+from mtdetr.config import Config
+from mtdetr.training.record import Record, StageName
+from mtdetr.training.selection import TrainingData
+
+CLOSING_SECONDS = 5
+"""Kept free at the end of a timed run, for saving and the report."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: StageName
+    steps: float
+    """Its length; infinite if only time limits it."""
+    deadline: float
+    """Seconds into the run by which it ends; infinite if only steps limit it."""
+
+    def progress(self, record: Record) -> float:
+        """0 to 1. The stage's last evaluation is counted into its time."""
+        steps = record.step - record.stage_first_step
+        if not steps:
+            return 0
+        available = max(self.deadline - record.evaluation_seconds - record.stage_first_second, 1e-6)
+        return min(1, max(steps / self.steps, (record.seconds - record.stage_first_second) / available))
+
+    def expected_steps(self, record: Record) -> float:
+        done = self.progress(record)
+        return (record.step - record.stage_first_step) / done if done else min(self.steps, 1)
+
+
+def plan_stages(config: Config, data: TrainingData) -> list[Stage]:
+    schedule = config.schedule
+    share = schedule.supervised_share if data.unlabelled else 1
+    if config.steps is not None:
+        first_steps: float = math.ceil(config.steps * share)
+        second_steps: float = config.steps - first_steps
+    elif config.time is not None:
+        first_steps = second_steps = math.inf
+    else:
+        first_steps = math.ceil(schedule.supervised_epochs * len(data.labelled.examples) / schedule.supervised_batch)
+        second_steps = math.ceil(schedule.unlabeled_epochs * len(data.unlabelled) / schedule.unlabeled_batch)
+    seconds = math.inf if config.time is None else config.time - CLOSING_SECONDS
+    first = [Stage("supervised", first_steps, seconds * share)] if share > 0 else []
+    return first + ([Stage("student-teacher", second_steps, seconds)] if share < 1 and second_steps else [])
