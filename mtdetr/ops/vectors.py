@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 # What numba expects of an intrinsic: its signature, and a function that emits its instructions.
 Definition = tuple[Any, Callable[..., Any]]
+# numba's annotations do not know that it supplies an intrinsic's first argument itself.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):
