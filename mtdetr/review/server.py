@@ -59,7 +59,7 @@ def _serve(port: int) -> None:
     config = OwnHostOnly()
     config.bind = [f"{LOOPBACK}:{port}"]
     set_port(port)
-    asyncio.run(serve(app, config))  # type: ignore[arg-type]
+    asyncio.run(serve(app, config))
 
 
 if __name__ == "__main__":

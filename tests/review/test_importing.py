@@ -38,6 +38,10 @@ def test_samples_hold_the_thresholded_boxes_most_uncertain_first(load, pool, ima
     assert sample.predictions == sample.labels
 
 
+def test_the_annotate_tab_can_describe_every_field(load, pool):
+    assert load(pool)[0].generate_label_schemas(scan_samples=False)["predictions"]["type"] == "detections"
+
+
 def test_raw_documents_are_laid_out_like_those_of_fiftyone(fo, load, pool):
     def layout(value):
         if isinstance(value, dict):
