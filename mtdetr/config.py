@@ -58,6 +58,8 @@ class ModelConfig(Section):
     """The best image tokens give the first boxes."""
     token_queries: bool = False
     """With `two_stage`, those tokens are also the queries, and are ranked by their best class."""
+    rivalry: bool = False
+    """End with a layer that lowers the score of a query whose object a stronger query has found."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -96,7 +98,6 @@ class Augmentation(Section):
     blur: Share = 0.5
     cutout: bool = True
     """Hide up to three rectangles."""
-    mosaic: Share = 0
 
 
 class ViewConfig(Section):
@@ -105,8 +106,10 @@ class ViewConfig(Section):
     smallest: float = Field(0.6, gt=0, le=1)
     """With `image.max_size`, training images are scaled by a factor between this and 1."""
     labelled: Augmentation = Augmentation()
+    weak_zoom: tuple[PositiveFloat, PositiveFloat] = (1, 1)
+    """The range of magnifications of the teacher's view of an unlabelled image."""
     strong: Augmentation = Augmentation(zoom=(0.75, 1.25), translate=0.1, rotate=30, shear=30)
-    """The student's view of an unlabelled image."""
+    """The student's view, which is made from the teacher's."""
 
 
 class LossConfig(Section):
@@ -115,10 +118,14 @@ class LossConfig(Section):
     giou: NonNegativeFloat = 2
     iou_aware: bool = False
     """Teach a matched query to score how well its box fits, not 1."""
+    matches: PositiveInt = 1
+    """With `model.rivalry`, how many queries each box teaches in the layers before it."""
+    hints: NonNegativeInt = 0
+    """With `model.token_queries`, how many denoising queries each training image gets."""
     unlabeled: NonNegativeFloat = 4
     """The weight of the unlabelled branch in Eq. 1."""
-    unlabeled_per: Literal["query", "object"] = "query"
-    """Divide that branch by the number of the teacher's queries, or of the objects that it sees."""
+    pseudo: Literal["cross_entropy", "supervised"] = "cross_entropy"
+    """Learn soft labels by Eq. 4, divided by the queries; or by the supervised loss, divided by the objects."""
 
 
 class TeacherConfig(Section):
@@ -132,17 +139,18 @@ class TeacherConfig(Section):
     """Let the teacher be a moving average in the supervised stage too, not a copy."""
     temperature: PositiveFloat = 1
     """Below 1, sharpens the teacher's distribution."""
+    pivot: float = Field(0.5, gt=0, lt=1)
+    """The teacher's score that counts as even odds of an object."""
     nms: Share | None = None
     """Ablation: suppress the teacher's duplicates from this IoU."""
     threshold: Share | None = None
     """Ablation: use hard labels from this score up."""
-    pivot: float = 0.5
-    background_steers: bool = True
-    proposals: bool = False
 
 
 class OptimizerConfig(Section):
     learning_rate: PositiveFloat = 2e-4
+    muon_rate: NonNegativeFloat = 0
+    """Above 0, the weight matrices after the backbone learn by Muon, at this multiple of the learning rate."""
     backbone_rate: Share = 0.1
     """The backbone's share of the learning rate. 0 freezes it."""
     layer_decay: Share = 1

@@ -22,7 +22,8 @@ class Bar:
 
     def __init__(self, display: Progress, title: str, total: float, unit: str, completed: float) -> None:
         self._display = display
-        self._task = display.add_task(title, total=total, completed=completed, status="")
+        self._task = display.add_task(title, total=total, status="")
+        display.tasks[0].completed = completed
         self._unit = unit
         self._count = 0
         self._started = self._logged = monotonic()

@@ -81,7 +81,7 @@ def default_data(settings: Mapping[str, Any]) -> str:
 
 def keys_of(section: type[BaseModel] = Config) -> dict[str, str]:
     """Every dotted key, with what it means."""
-    keys = {}
+    keys: dict[str, str] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.default, BaseModel):
             keys |= {f"{name}.{key}": meaning for key, meaning in keys_of(type(field.default)).items()}

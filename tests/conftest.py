@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from mtdetr.data.synthetic import write_shapes
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -27,3 +29,11 @@ def workdir(tmp_path, monkeypatch):
     """An empty current folder, for commands that look in ./runs and ./pools."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Generated data that tests only read: data/train.json, data/val.json and unlabeled/."""
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, labelled=24, validation=8, unlabelled=12)
+    return folder

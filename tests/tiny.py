@@ -14,8 +14,19 @@ VARIANTS = {
     "plain": CONVOLUTIONAL,
     "refined": CONVOLUTIONAL | {"refine_boxes": True},
     "two_stage": CONVOLUTIONAL | {"refine_boxes": True, "two_stage": True},
-    "vit": VIT | {"refine_boxes": True, "two_stage": True, "token_queries": True},
+    "vit": VIT | {"refine_boxes": True, "two_stage": True, "token_queries": True, "rivalry": True},
 }
+
+TINY_TRAINING = {
+    "preset": "small",
+    "device": "cpu",
+    "backbone_weights": "random",
+    "model": VARIANTS["vit"],
+    "loss.hints": 8,
+    "image.size": 96,
+    "schedule.evaluations": 1,
+}
+"""Settings for `train` that take a few milliseconds a step."""
 
 
 def tiny_detector(variant="vit", classes=("cat", "dog", "bird"), seed=0, **model):

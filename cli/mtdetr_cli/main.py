@@ -1,5 +1,6 @@
 """The entry point. Nothing here imports torch, so that --help is quick."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -41,6 +42,8 @@ def root(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # A scheduler's SIGTERM gets the same care as Ctrl-C: what is done so far is saved.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return typer.main.get_command(app).main(arguments, "mtdetr", standalone_mode=False) or 0
     except typer.TyperException as error:

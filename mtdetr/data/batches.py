@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mtdetr.boxes import to_centres
-from mtdetr.config import Config
-from mtdetr.data.geometry import View, move_boxes, random_flip, random_warp, render
+from mtdetr.config import Augmentation, Config
+from mtdetr.data.colour import distort
+from mtdetr.data.geometry import Matrix, move_boxes, random_flip, random_warp, random_zoom, render
 from mtdetr.data.images import input_size
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.library import Library
@@ -34,22 +35,41 @@ class Targets(NamedTuple):
     def rows(self, part: slice) -> "Targets":
         return Targets(*(tensor[part] for tensor in self))
 
+    def take(self, index: Tensor) -> "Targets":
+        """The targets at `index` [B, N] of each image."""
+        images = torch.arange(len(index), device=index.device)[:, None]
+        return Targets(*(tensor[images, index] for tensor in self))
+
+    def repeated(self, times: int) -> "Targets":
+        return Targets(*(torch.cat([tensor] * times, 1) for tensor in self))
+
+    def classless(self) -> "Targets":
+        """With all classes as one."""
+        return self._replace(probs=torch.stack([self.probs[..., :-1].sum(-1), self.probs[..., -1]], -1))
+
+    def objects(self) -> Tensor:
+        """[B, T]: the targets whose best class is not no-object."""
+        return self.present & (self.probs[..., :-1].amax(-1) > self.probs[..., -1])
+
 
 @dataclass(frozen=True)
 class Images:
     pixels: Tensor
-    """uint8 [B, 3, H, W], padded with zeros right and below."""
+    """[B, 3, H, W] in 0..255, padded right and below."""
     sizes: list[tuple[int, int]]
     """The width and height of each, without padding."""
 
     @classmethod
-    def of(cls, views: Sequence[View]) -> Self:
-        sizes = [(view.pixels.shape[2], view.pixels.shape[1]) for view in views]
+    def of(cls, views: Sequence[Image.Image]) -> Self:
+        sizes = [view.size for view in views]
         width, height = np.max(sizes, 0)
         pixels = torch.zeros(len(views), 3, height, width, dtype=torch.uint8)
         for slot, view, (width, height) in zip(pixels, views, sizes, strict=True):
-            slot[:, :height, :width] = view.pixels
+            slot[:, :height, :width] = torch.from_numpy(np.array(view)).permute(2, 0, 1)
         return cls(pixels, sizes)
+
+    def distorted(self, settings: Augmentation, random: np.random.Generator, device: torch.device) -> "Images":
+        return Images(distort(self.pixels.to(device), self.sizes, settings, random), self.sizes)
 
     def mask(self, device: torch.device) -> Tensor | None:
         """[B, H, W], false on padding; None if there is no padding."""
@@ -74,7 +94,7 @@ class UnlabelledBatch:
     """[B, 3, 3]"""
 
 
-def _matrices(matrices: Sequence[np.ndarray]) -> Tensor:
+def _matrices(matrices: Sequence[Matrix]) -> Tensor:
     return torch.from_numpy(np.stack(matrices)).float()
 
 
@@ -106,12 +126,13 @@ def labelled_batch(
 
 
 def unlabelled_batch(library: Library, numbers: range, config: Config, random: np.random.Generator) -> UnlabelledBatch:
-    weak, strong = [], []
+    """The strong view is made from the weak one, so that the student sees nothing that the teacher has not."""
+    views = config.views
+    weak, strong, matrices = [], [], []
     for number in numbers:
         _, image = library.draw(number)
         size = _view_size(image, config, random)
-        weak.append(render(image, random_flip(config.views.flip, random), size))
-        warp = random_warp(config.views.strong, size, random)
-        strong.append(render(image, warp @ random_flip(config.views.flip, random), size))
-    between = [to.matrix @ np.linalg.inv(source.matrix) for source, to in zip(weak, strong, strict=True)]
-    return UnlabelledBatch(Images.of(weak), Images.of(strong), _matrices(between))
+        weak.append(render(image, random_zoom(views.weak_zoom, random) @ random_flip(views.flip, random), size))
+        matrices.append(random_warp(views.strong, size, random) @ random_flip(views.flip, random))
+        strong.append(render(weak[-1], matrices[-1], size))
+    return UnlabelledBatch(Images.of(weak), Images.of(strong), _matrices(matrices))

@@ -12,13 +12,23 @@ from mtdetr.model.card import ModelCard
 from mtdetr.model.heads import Head, class_distribution
 from mtdetr.model.layout import Layout, sine_embedding
 from mtdetr.model.queries import LearnedQueries, Predictions, ProposedQueries
+from mtdetr.model.rivalry import Rivalry
 from mtdetr.model.transformer import DecoderLayer, EncoderLayer
 
 
 class Output(NamedTuple):
     layers: Predictions
-    """logits [layers, B, Q, C] and boxes [layers, B, Q, 4]; the last layer is the answer."""
-    proposals: Predictions | None
+    """logits [layers, B, Q, C] and boxes [layers, B, Q, 4]"""
+    proposals: Predictions | None = None
+    """Two-stage training only: what every image token proposed."""
+    contested: Predictions | None = None
+    """The last layer after the rivalry layer, if there is one."""
+    hinted: Predictions | None = None
+    """What each layer made of the hints."""
+
+    @property
+    def answer(self) -> Predictions:
+        return self.contested or Predictions(self.layers.logits[-1], self.layers.boxes[-1])
 
 
 class Detector(nn.Module):
@@ -43,21 +53,22 @@ class Detector(nn.Module):
             # A point has no size to correct, so boxes start small: sigmoid(-2) of the image.
             nn.init.constant_(heads[0].regressor[-1].get_parameter("bias")[2:], -2.0)
         self.heads = nn.ModuleList(heads)
+        self.rivalry = Rivalry() if config.rivalry else None
 
-    def forward(self, images: Tensor, mask: Tensor | None = None) -> Output:
+    def forward(self, images: Tensor, mask: Tensor | None = None, hints: Tensor | None = None) -> Output:
         """RGB images [B, 3, H, W] in 0..255. `mask` [B, H, W] is false where they are padded, right and below."""
-        return self.detect(self.features(images, mask), mask)
+        return self.detect(self.features(images, mask), mask, hints)
 
     def features(self, images: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         pixels = (images.to(self.mean.dtype) - self.mean) / self.std
         return self.backbone(pixels if mask is None else pixels * mask[:, None])
 
-    def detect(self, maps: list[Tensor], mask: Tensor | None = None) -> Output:
+    def detect(self, maps: list[Tensor], mask: Tensor | None = None, hints: Tensor | None = None) -> Output:
         config = self.card.model
         levels = self.neck(maps)
         layout = Layout.of(levels, mask)
         tokens = self._encode(torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1), layout)
-        queries, positions, anchors, proposals = self.start(tokens, layout)
+        queries, positions, anchors, proposals = self.start(tokens, layout, hints)
         logits, boxes = [], []
         for index, layer in enumerate(self.decoder):
             queries = layer(queries, positions, layout.references(anchors, config.points), tokens, layout)
@@ -67,7 +78,11 @@ class Detector(nn.Module):
             boxes.append(head.boxes(queries, inverse_sigmoid(anchors)))
             if config.refine_boxes:
                 anchors = boxes[-1].detach()
-        return Output(Predictions(torch.stack(logits), torch.stack(boxes)), proposals)
+        stacks = torch.stack(logits), torch.stack(boxes)
+        layers = Predictions(*(stack[:, :, : config.queries] for stack in stacks))
+        hinted = None if hints is None else Predictions(*(stack[:, :, config.queries :] for stack in stacks))
+        contested = None if self.rivalry is None else self.rivalry(Output(layers).answer)
+        return Output(layers, proposals, contested, hinted)
 
     def _encode(self, tokens: Tensor, layout: Layout) -> Tensor:
         if self.level_embedding is None:
@@ -88,7 +103,7 @@ class Inference(nn.Module):
         self.detector = detector
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """uint8 RGB [B, 3, H, W] -> boxes [B, Q, 4] (normalised centre and size), probs [B, Q, C + 1], embedding [B, E]."""
+        """uint8 RGB [B, 3, H, W] -> boxes [B, Q, 4] as normalised centres, probs [B, Q, C + 1], embedding [B, E]."""
         maps = self.detector.features(images)
-        logits, boxes = self.detector.detect(maps).layers
-        return boxes[-1], class_distribution(logits[-1]), F.normalize(maps[-1].float().mean((2, 3)), dim=-1)
+        logits, boxes = self.detector.detect(maps).answer
+        return boxes, class_distribution(logits), F.normalize(maps[-1].float().mean((2, 3)), dim=-1)

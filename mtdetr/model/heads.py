@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mtdetr.devices import autocast
 from mtdetr.model.transformer import linear
 
 OBJECT_PRIOR = 0.01
@@ -19,10 +20,12 @@ class Head(nn.Module):
         self.regressor = nn.ModuleList([nn.Linear(width, width), nn.Linear(width, width), linear(width, 4, zero=True)])
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.classifier(features).float()
+        """In fp32: in 16 bits, queries that must be ranked would tie."""
+        with autocast(features.device, torch.float32):
+            return self.classifier(features.float())
 
     def boxes(self, features: Tensor, anchor_logits: Tensor) -> Tensor:
-        """Moves anchors (points or boxes, before the sigmoid) to boxes [..., 4]. Always fp32: bf16 would lose pixels."""
+        """Moves anchors (points or boxes, before the sigmoid) to boxes [..., 4]. In fp32: bf16 would lose pixels."""
         for layer in self.regressor[:-1]:
             features = F.relu(layer(features))
         if anchor_logits.shape[-1] == 2:

@@ -58,6 +58,12 @@ class Layout:
             shapes, valid, torch.stack(filled, 1), torch.cat(centres, 1), torch.cat(level_of), torch.cat(cell_sizes)
         )
 
+    def tokens_at(self, points: Tensor, level: int) -> Tensor:
+        """[B, N]: the index of the token of `level` under each of `points` [B, N, 2]."""
+        height, width = self.shapes[level]
+        x, y = (points * self.filled[:, None, level] / self.cell_sizes[level]).long().unbind(-1)
+        return sum(h * w for h, w in self.shapes[:level]) + y.clamp(max=height - 1) * width + x.clamp(max=width - 1)
+
     def references(self, anchors: Tensor, points: int) -> Tensor:
         """Points [B, Q, 2] or boxes [B, Q, 4] as an origin and an offset unit on each level, [B, Q, L, 4].
 

@@ -40,7 +40,7 @@ class LearnedQueries(nn.Module):
         self.table = nn.Parameter(torch.randn(config.queries, 2 * config.width))
         self.anchors = linear(config.width, 2)
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Start:
+    def forward(self, tokens: Tensor, layout: Layout, hints: None = None) -> Start:
         positions, queries = self.table.expand(tokens.shape[0], -1, -1).chunk(2, -1)
         return Start(queries, positions, self.anchors(positions).float().sigmoid())
 
@@ -55,7 +55,8 @@ class ProposedQueries(nn.Module):
         described = self.width if self.from_tokens else 2 * self.width
         self.describe = nn.Sequential(linear(2 * self.width, described), nn.LayerNorm(described))
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Start:
+    def forward(self, tokens: Tensor, layout: Layout, hints: Tensor | None = None) -> Start:
+        """Each of `hints` [B, N, 4] adds a query that starts at that box, from the token under its centre."""
         sides = (FINEST_ANCHOR_SIDE * 2.0**layout.level_of)[:, None].expand_as(layout.centres)
         anchors = torch.cat([layout.centres, sides], -1)
         usable = ((anchors > ANCHOR_MARGIN) & (anchors < 1 - ANCHOR_MARGIN)).all(-1, keepdim=True)
@@ -71,6 +72,10 @@ class ProposedQueries(nn.Module):
         chosen_anchors = F.pad(anchor_logits, (0, 0, 0, self.count), value=NOWHERE).gather(1, best.expand(-1, -1, 4))
         proposals = Predictions(logits, self.head.boxes(features, anchor_logits)) if self.training else None
         boxes = self.head.boxes(chosen, chosen_anchors).detach()
+        if hints is not None:
+            under = layout.tokens_at(hints[..., :2], level=min(1, len(layout.shapes) - 1))
+            chosen = torch.cat([chosen, features.take_along_dim(under[..., None], 1)], 1)
+            boxes = torch.cat([boxes, hints], 1)
 
         described = self.describe(sine_embedding(boxes, self.width // 2))
         positions, queries = (described, chosen) if self.from_tokens else described.chunk(2, -1)

@@ -94,9 +94,13 @@ class DecoderLayer(EncoderLayer):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
+        self.count = config.queries
         self.self_attention = SelfAttention(config)
         self.self_attention_norm = nn.LayerNorm(config.width)
 
     def forward(self, queries: Tensor, positions: Tensor, references: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
-        queries = self.self_attention_norm(queries + self.dropout(self.self_attention(queries, positions)))
+        mixed = self.self_attention(queries[:, : self.count], positions[:, : self.count])
+        if queries.shape[1] > self.count:  # the rest are hints, which would give the answer away
+            mixed = F.pad(mixed, (0, 0, 0, queries.shape[1] - self.count))
+        queries = self.self_attention_norm(queries + self.dropout(mixed))
         return super().forward(queries, positions, references, tokens, layout)

@@ -1,9 +1,48 @@
-"""Settings that follow from the data, for the presets other than `paper`."""
+"""Settings that follow from the data, the time and the device, for the presets other than `paper`."""
+
+import math
+
+import numpy as np
+import torch
 
 from mtdetr.config import Config
+from mtdetr.data.labels import LabelSet
+from mtdetr.devices import fastest_dtype
 from mtdetr.settings import Settings
-from mtdetr.training.selection import TrainingData
+
+QUERIES_PER_BOX, QUERY_STEP, MAX_QUERIES = 2, 50, 900
+SMALL_OBJECT_PIXELS = 20
+SIZE_STEP = 112
+"""A multiple of both usual patch sizes, 14 and 16."""
+SECONDS_AT_PRESET_SIZE = {"cpu": 600, "cuda": 240}
+STEPS_PER_ROOT_IMAGE = 400
 
 
-def adapted_settings(config: Config, data: TrainingData) -> Settings:
-    return {}
+def queries_for(labels: LabelSet, least: int) -> int:
+    most_boxes = max(int((~example.crowd).sum()) for example in labels.examples)
+    return max(least, min(math.ceil(QUERIES_PER_BOX * most_boxes / QUERY_STEP) * QUERY_STEP, MAX_QUERIES))
+
+
+def size_for(labels: LabelSet, least: int, budget: float) -> int:
+    """Enough to see the smaller boxes, within the images' own size and `budget` times the cost of `least`."""
+    areas = [
+        np.prod(example.boxes[:, 2:] - example.boxes[:, :2], 1)[~example.crowd] / (example.width * example.height)
+        for example in labels.examples
+    ]
+    wanted = SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25))
+    native = np.median([max(example.width, example.height) for example in labels.examples])
+    affordable = least * math.sqrt(min(budget, 4))
+    return max(least, SIZE_STEP * min(round(min(wanted, native) / SIZE_STEP), math.floor(affordable / SIZE_STEP)))
+
+
+def adapted_settings(config: Config, labels: LabelSet, device: torch.device) -> Settings:
+    budget = math.inf if config.time is None else config.time / SECONDS_AT_PRESET_SIZE[device.type]
+    settings: Settings = {
+        "model.queries": queries_for(labels, config.model.queries),
+        "image.size": size_for(labels, config.image.size, budget),
+    }
+    if config.steps is None and config.time is None:
+        settings["steps"] = round(STEPS_PER_ROOT_IMAGE * math.sqrt(len(labels.examples)) / 100) * 100
+    if fastest_dtype(device) != torch.bfloat16:  # Muon computes in bf16, and would take most of each step
+        settings["optimizer.muon_rate"] = 0
+    return settings

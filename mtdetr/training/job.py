@@ -85,7 +85,7 @@ def train(
     with sole_writer(run.path):
         record = _finish(job, run, started)
     assert record.kept is not None
-    return Run(run.path, record.kept.ap, record.supervised and record.supervised.ap)
+    return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None)
 
 
 @dataclass(frozen=True)
@@ -106,13 +106,14 @@ class Job:
 
 def _resolve(given: Settings) -> Job:
     """What the user gave lies over what the starting model brings, over what the data suggests, over the preset."""
-    on_gpu = choose_device(given.get("device") and str(given["device"])).type == "cuda"
-    given = {"preset": "default" if on_gpu else "small"} | given | {"data": default_data(given)}
+    device = choose_device(given.get("device") and str(given["device"]))
+    given = {"preset": "default" if device.type == "cuda" else "small"} | given | {"data": default_data(given)}
     config = build_config(given)
     data = select_data(config)
     init = None if config.init is None else read_detector(config.init)
     inherited = {} if init is None else init.card.model_dump(include={"model", "image"})
-    config = build_config({} if config.preset == "paper" else adapted_settings(config, data), inherited, given)
+    adapted = {} if config.preset == "paper" else adapted_settings(config, data.labelled, device)
+    config = build_config(adapted, inherited, given)
     # The data's own digest stands in for its paths, which can be spelled in many ways.
     described = config.model_dump_json(exclude={"data", "val", "unlabeled", "init", "device"})
     digest = hashlib.sha256((described + data.fingerprint() + (init.card.fingerprint if init else "")).encode())
@@ -140,9 +141,8 @@ def _finish(job: Job, run: RunFolder, started: float) -> Record:
     device = choose_device(config.device)
     counts = f"{len(data.labelled.examples)} labelled, {len(data.unlabelled)} unlabelled"
     say(f"{run.path}: {counts} and {len(data.validation.examples) if data.validation else 0} validation images.")
-    say(
-        f"Preset {config.preset} on {device}: {config.model.backbone}, {config.image.size} px, {config.model.queries} queries."
-    )
+    shape = f"{config.model.backbone}, {config.image.size} px, {config.model.queries} queries"
+    say(f"Preset {config.preset} on {device}: {shape}.")
     if not data.unlabelled and not config.supervised_only:
         say("There are no unlabelled images, so only the supervised stage runs. Name some with --unlabeled.")
     saved = SavedState(run.state) if run.state.exists() else None

@@ -1,23 +1,25 @@
 """One training step: Eq. 1, an optimiser step, and the teacher's update."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtdetr.config import Augmentation, Config
+from mtdetr.config import Config, LossConfig
 from mtdetr.console import say
 from mtdetr.data.batches import Images, LabelledBatch, Targets, UnlabelledBatch
-from mtdetr.data.colour import distort
 from mtdetr.devices import PRECISIONS, autocast, fastest_dtype
 from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
-from mtdetr.training.losses import hard_label_loss, is_object, proposal_loss, soft_label_loss, supervised_loss
+from mtdetr.training.hints import draw_hints
+from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
 from mtdetr.training.optimizer import create_optimizer
-from mtdetr.training.teacher import pseudo_labels, update_teacher
+from mtdetr.training.teacher import pseudo_labels, update_teacher, without_background
+
+Loss = Callable[[Output, Targets, LossConfig], Tensor]
 
 CPU_MEMORY = 8 << 30
 BYTES_PER_PIXEL = 3000
@@ -89,59 +91,45 @@ class Learner:
         weights, views, teacher = self.config.loss, self.config.views, self.config.teacher
 
         targets = labelled.targets.to(self.device)
-        count = targets.present.sum().clamp(min=1)
-        passes = self._passes(self.student, labelled.images, views.labelled, random)
-        losses = [self._learn(supervised_loss(output, targets.rows(part), weights) / count) for part, output in passes]
-        figures = {"supervised_loss": torch.stack(losses).sum()}
+        images = labelled.images.distorted(views.labelled, random, self.device)
+        figures = {"supervised_loss": self._learn(images, targets, supervised_loss, targets.present.sum().clamp(min=1))}
         if unlabelled is None:
             return figures
 
-        targets = self.pseudo_label(unlabelled)
-        objects = (is_object(targets.probs) & targets.present).sum()
-        count = (targets.present.sum() if weights.unlabeled_per == "query" else objects).clamp(min=len(targets.present))
-        loss = soft_label_loss if teacher.threshold is None else hard_label_loss
-        losses = []
-        for part, output in self._passes(self.student, unlabelled.strong, views.strong, random):
-            rows = targets.rows(part)
-            if not teacher.background_steers:
-                rows = rows._replace(present=rows.present & (rows.probs[..., -1] < 0.97))
-            total = loss(output.layers, rows, weights)
-            if teacher.proposals and output.proposals is not None:
-                hard = torch.nn.functional.one_hot(rows.probs.argmax(-1), rows.probs.shape[-1]).float()
-                sure = rows.present & is_object(rows.probs)
-                order = sure.int().argsort(dim=1, descending=True, stable=True)[:, : int(sure.sum(1).max()), None]
-                packed = Targets(
-                    rows.boxes.take_along_dim(order, 1),
-                    hard.take_along_dim(order, 1),
-                    sure.take_along_dim(order[..., 0], 1),
-                )
-                total = total + proposal_loss(output.proposals, packed, weights)
-            losses.append(self._learn(weights.unlabeled * total / count))
-        return figures | {"unlabeled_loss": torch.stack(losses).sum(), "pseudo_objects": objects / len(targets.present)}
+        with torch.no_grad():
+            answers = [output.answer for _, output in self._passes(self.teacher, unlabelled.weak)]
+        predictions = Predictions(*map(torch.cat, zip(*answers, strict=True)))
+        targets = pseudo_labels(predictions, unlabelled.weak_to_strong.to(self.device), teacher)
+        objects, size = targets.objects().sum(), len(unlabelled.weak.sizes)
+        loss: Loss
+        if weights.pseudo == "cross_entropy" and teacher.threshold is None:
+            loss, count = unsupervised_loss, targets.present.sum()
+        else:
+            loss, count, targets = supervised_loss, objects, without_background(targets)
+        images = unlabelled.strong.distorted(views.strong, random, self.device)
+        figures["unlabeled_loss"] = self._learn(images, targets, loss, count.clamp(min=size), weights.unlabeled)
+        return figures | {"pseudo_objects": objects / size}
 
-    @torch.no_grad()
-    def pseudo_label(self, batch: UnlabelledBatch) -> Targets:
-        layers = [output.layers for _, output in self._passes(self.teacher, batch.weak)]
-        predictions = Predictions(torch.cat([x.logits[-1] for x in layers]), torch.cat([x.boxes[-1] for x in layers]))
-        return pseudo_labels(predictions, batch.weak_to_strong.to(self.device), self.config.teacher)
+    def _learn(self, images: Images, targets: Targets, loss: Loss, count: Tensor, weight: float = 1) -> Tensor:
+        """Adds the gradient of one branch, and returns its loss."""
+        weights, losses = self.config.loss, []
+        hints = draw_hints(targets, weights.hints) if self.config.model.token_queries else None
+        for part, output in self._passes(self.student, images, hints.boxes if hints else None):
+            value = loss(output, targets.rows(part), weights) / count
+            if hints is not None and output.hinted is not None:
+                hinted = hint_loss(output.hinted, hints.targets.rows(part), weights)
+                value = value + hinted / hints.targets.present.sum().clamp(min=1)
+            self.scaler.scale(weight * value).backward()
+            losses.append(weight * value.detach())
+        return torch.stack(losses).sum()
 
     def _passes(
-        self,
-        detector: Detector,
-        images: Images,
-        colour: Augmentation | None = None,
-        random: np.random.Generator | None = None,
+        self, detector: Detector, images: Images, hints: Tensor | None = None
     ) -> Iterator[tuple[slice, Output]]:
         """Runs a batch in parts that fit in memory."""
-        pixels, mask = images.pixels.to(self.device), images.mask(self.device)
-        if colour is not None and random is not None:
-            pixels = distort(pixels, images.sizes, colour, random)
-        for start in range(0, len(pixels), self.images_per_pass):
+        inputs = images.pixels.to(self.device), images.mask(self.device), hints
+        for start in range(0, len(images.sizes), self.images_per_pass):
             part = slice(start, start + self.images_per_pass)
             with autocast(self.device, self.dtype):
-                output = detector(pixels[part], None if mask is None else mask[part])
+                output = detector(*(None if tensor is None else tensor[part] for tensor in inputs))
             yield part, output
-
-    def _learn(self, loss: Tensor) -> Tensor:
-        self.scaler.scale(loss).backward()
-        return loss.detach()

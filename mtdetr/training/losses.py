@@ -17,8 +17,6 @@ from mtdetr.training.matching import FOCAL_ALPHA, FOCAL_GAMMA, match
 
 
 class Pairs(NamedTuple):
-    """The outcome of matching."""
-
     probs: Tensor
     """[layers, B, Q, C]: each query's target distribution without no-object, so zeros for an unmatched one."""
     iou: Tensor
@@ -26,14 +24,9 @@ class Pairs(NamedTuple):
     box_loss: Tensor
 
 
-def is_object(probs: Tensor) -> Tensor:
-    return probs[..., :-1].amax(-1) > probs[..., -1]
-
-
-def pair_up(predictions: Predictions, targets: Targets, weights: LossConfig) -> Pairs:
-    """Boxes are taught only where the target's best class is not no-object."""
+def pair_up(predictions: Predictions, targets: Targets, queries: Tensor, weights: LossConfig) -> Pairs:
+    """`queries` [layers, B, T] is each target's query, or -1. Only the boxes of objects are taught."""
     logits, boxes = predictions
-    queries = match(predictions, targets, weights)
     matched, index = queries >= 0, queries.clamp(min=0)
     taken = boxes.gather(2, index[..., None].expand(-1, -1, -1, 4))
     iou, giou = overlap(to_corners(taken), to_corners(targets.boxes))
@@ -42,44 +35,61 @@ def pair_up(predictions: Predictions, targets: Targets, weights: LossConfig) -> 
     return Pairs(
         torch.zeros_like(logits).scatter_add(2, index[..., None].expand_as(probs), probs),
         torch.zeros_like(logits[..., 0]).scatter_add(2, index, iou.detach() * matched),
-        (per_box * (matched & is_object(targets.probs))).sum(),
+        (per_box * (matched & targets.objects())).sum(),
     )
 
 
-def iou_aware_loss(logits: Tensor, pairs: Pairs) -> Tensor:
-    """Cross-entropy towards a blend of each match's score and IoU, with focal weights on the negatives."""
+def sigmoid_class_loss(logits: Tensor, pairs: Pairs, weights: LossConfig) -> Tensor:
+    """[layers, B, Q, C]. Focal loss; or with `iou_aware`, a match learns a blend of its own score and its IoU.
+
+    Under a soft label, a query is a match by the label's probability, and background by the rest.
+    """
+    if not weights.iou_aware:
+        return sigmoid_focal_loss(logits, pairs.probs, FOCAL_ALPHA, FOCAL_GAMMA)
     scores = logits.sigmoid()
     quality = (scores.detach() ** 0.25 * pairs.iou[..., None] ** 0.75).clamp(min=0.01)
     positives = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
-    return torch.lerp(scores**FOCAL_GAMMA * F.softplus(logits), positives, pairs.probs).sum()
+    return torch.lerp(scores**FOCAL_GAMMA * F.softplus(logits), positives, pairs.probs)
 
 
-def hard_label_loss(predictions: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
-    """Deformable DETR's loss: sigmoid focal on every query, L1 and GIoU on the matched ones."""
-    pairs = pair_up(predictions, targets, weights)
-    if weights.iou_aware:
-        return weights.classes * iou_aware_loss(predictions.logits, pairs) + pairs.box_loss
-    focal = sigmoid_focal_loss(predictions.logits, pairs.probs, FOCAL_ALPHA, FOCAL_GAMMA, "sum")
-    return weights.classes * focal + pairs.box_loss
+def detection_loss(predictions: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
+    """Deformable DETR's loss: the class loss on every query, L1 and GIoU on the matched ones."""
+    pairs = pair_up(predictions, targets, match(predictions, targets, weights), weights)
+    return weights.classes * sigmoid_class_loss(predictions.logits, pairs, weights).sum() + pairs.box_loss
 
 
 def soft_label_loss(predictions: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
-    """Eq. 4: the cross-entropy from the teacher's distribution over C + 1 classes to the student's, and the box loss."""
-    pairs = pair_up(predictions, targets, weights)
+    """Eq. 4: the cross-entropy from the teacher's distribution over C + 1 classes to the student's, and box loss."""
+    pairs = pair_up(predictions, targets, match(predictions, targets, weights), weights)
     teacher = torch.cat([pairs.probs, 1 - pairs.probs.sum(-1, keepdim=True)], -1)
     cross_entropy = -(teacher * with_no_object(predictions.logits).log_softmax(-1)).sum()
     return weights.classes * cross_entropy + pairs.box_loss
 
 
-def proposal_loss(proposals: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
-    """The hard-label loss on what every image token proposed. With one logit, all classes are one."""
-    if proposals.logits.shape[-1] == 1:
-        objects = targets.probs[..., :-1].sum(-1, keepdim=True)
-        targets = targets._replace(probs=torch.cat([objects, targets.probs[..., -1:]], -1))
-    return hard_label_loss(Predictions(proposals.logits[None], proposals.boxes[None]), targets, weights)
+def hint_loss(hinted: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
+    """The detection loss for queries that each know their target."""
+    own = torch.arange(targets.present.shape[1], device=targets.present.device)
+    pairs = pair_up(hinted, targets, torch.where(targets.present, own, -1).expand(hinted.boxes.shape[:3]), weights)
+    classes = sigmoid_class_loss(hinted.logits, pairs, weights) * targets.present[..., None]
+    return weights.classes * classes.sum() + pairs.box_loss
+
+
+def as_layer(predictions: Predictions) -> Predictions:
+    return Predictions(predictions.logits[None], predictions.boxes[None])
 
 
 def supervised_loss(output: Output, targets: Targets, weights: LossConfig) -> Tensor:
-    """L_s of Eq. 1."""
-    loss = hard_label_loss(output.layers, targets, weights)
-    return loss if output.proposals is None else loss + proposal_loss(output.proposals, targets, weights)
+    """L_s of Eq. 1. Before the rivalry layer, each target may teach several queries."""
+    matches = 1 if output.contested is None else weights.matches
+    repeated = targets.repeated(matches)
+    loss = detection_loss(output.layers, repeated, weights)
+    if output.proposals is not None:
+        one_logit = output.proposals.logits.shape[-1] == 1
+        loss += detection_loss(as_layer(output.proposals), repeated.classless() if one_logit else repeated, weights)
+    loss = loss / matches
+    return loss if output.contested is None else loss + detection_loss(as_layer(output.contested), targets, weights)
+
+
+def unsupervised_loss(output: Output, targets: Targets, weights: LossConfig) -> Tensor:
+    """L_u of Eq. 1, on every layer that gives each object one query."""
+    return soft_label_loss(output.layers if output.contested is None else as_layer(output.contested), targets, weights)

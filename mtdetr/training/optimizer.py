@@ -1,4 +1,4 @@
-"""AdamW with a learning rate for each part of the detector, and its schedule."""
+"""AdamW or Muon, with a learning rate for each part of the detector, and its schedule."""
 
 import re
 from collections import defaultdict
@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from timm.models import group_parameters
+from timm.optim import Muon
 
 from mtdetr.config import OptimizerConfig
 from mtdetr.model.detector import Detector
 
 RESNET_STEM = re.compile(r"(conv1|layer1)\.")
+NOT_HIDDEN = re.compile(r"\.(classifier|regressor\.2|weights|table)\b|level_embedding")
+"""Tables and output layers, whose rows are separate things. Muon is for the hidden matrices."""
 
 
 def _backbone_shares(network: Any, config: OptimizerConfig) -> dict[str, float]:
@@ -28,18 +31,25 @@ def freeze_and_group(detector: Detector, config: OptimizerConfig) -> list[dict[s
     backbone = _backbone_shares(detector.backbone.network, config)
     groups = defaultdict(list)
     for name, parameter in detector.named_parameters():
+        muon = False
         if name.startswith("backbone."):
             share = backbone[name.removeprefix("backbone.network.")]
+        elif ".offsets." in name or ".anchors." in name:
+            share = config.offset_rate
         else:
-            share = config.offset_rate if ".offsets." in name or ".anchors." in name else 1.0
+            muon = config.muon_rate > 0 and parameter.ndim > 1 and not NOT_HIDDEN.search(name)
+            share = config.muon_rate if muon else 1.0
         parameter.requires_grad_(share > 0)
         if share > 0:
-            groups[share].append(parameter)
-    return [{"params": parameters, "share": share} for share, parameters in groups.items()]
+            groups[share, muon].append(parameter)
+    return [{"params": members, "share": share, "use_fallback": not muon} for (share, muon), members in groups.items()]
 
 
 def create_optimizer(detector: Detector, config: OptimizerConfig) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(freeze_and_group(detector, config), weight_decay=config.weight_decay, fused=True)
+    groups = freeze_and_group(detector, config)
+    if config.muon_rate:
+        return Muon(groups, weight_decay=config.weight_decay, momentum=0.9, nesterov=True, normalize_spatial=False)
+    return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
 
 def learning_rate(config: OptimizerConfig, step: int, progress: float, last_stage: bool) -> float:

@@ -42,7 +42,7 @@ def _identity(path: Path) -> bytes:
 
 
 def hold_out(labels: LabelSet, count: int, random: np.random.Generator) -> tuple[LabelSet, LabelSet]:
-    """Sets `count` images aside, first one of each class, rarest first. Training keeps over half of each class's images."""
+    """Sets `count` images aside, first one of each class. Training keeps over half of each class's images."""
     classes_of = [set(example.labels[~example.crowd].tolist()) for example in labels.examples]
     images_with = np.bincount([label for found in classes_of for label in found], minlength=len(labels.classes))
     spare = (images_with - 1) // 2
@@ -72,6 +72,7 @@ def _read_labels(config: Config) -> tuple[LabelSet, LabelSet | None, set[Path]]:
     dataset = read_dataset(config.data)
     labelled = dataset.split("train", UNNAMED)
     others = {name: labels for name, labels in dataset.splits.items() if labels is not labelled}
+    validation: LabelSet | None
     if config.val is not None:
         validation = read_dataset(config.val).split("val", "test")
     else:

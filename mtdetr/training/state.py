@@ -19,10 +19,16 @@ Weights = dict[str, Tensor]
 
 def save_state(path: Path, learner: Learner, kept: Weights, record: Record) -> None:
     groups = {"student": learner.student.state_dict(), "teacher": learner.teacher_weights, "kept": kept}
-    for index, moments in learner.optimizer.state_dict()["state"].items():
-        groups[f"optimizer.{index}"] = moments
+    flags = {}
+    for index, entries in learner.optimizer.state_dict()["state"].items():
+        groups[f"optimizer.{index}"] = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        flags[index] = {name: value for name, value in entries.items() if not isinstance(value, Tensor)}
     tensors = {f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
-    metadata = {"record": record.model_dump_json(), "scaler": json.dumps(learner.scaler.state_dict())}
+    metadata = {
+        "record": record.model_dump_json(),
+        "optimizer": json.dumps(flags),
+        "scaler": json.dumps(learner.scaler.state_dict()),
+    }
     write_tensors(tensors, metadata | learner.student.card.to_metadata(), path)
 
 
@@ -48,7 +54,8 @@ class SavedState:
         """Completes a learner that was built around `student()`."""
         for name, weight in self._groups["teacher"].items():
             learner.teacher_weights[name].copy_(weight)
-        moments = {int(name.partition(".")[2]): group for name, group in self._groups.items() if "." in name}
+        flags = json.loads(self._metadata["optimizer"])
+        moments = {int(index): self._groups[f"optimizer.{index}"] | entries for index, entries in flags.items()}
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": moments})
         if scaler := json.loads(self._metadata["scaler"]):
             learner.scaler.load_state_dict(scaler)

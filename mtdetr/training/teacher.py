@@ -15,6 +15,7 @@ from mtdetr.model.heads import class_distribution
 from mtdetr.model.queries import Predictions
 
 LOWEST_KEEP_RATE = 0.9
+BACKGROUND = 0.9
 
 
 def starting_keep_rate(config: TeacherConfig, steps: float) -> float:
@@ -32,12 +33,17 @@ def update_teacher(teacher: list[Tensor], student: list[Tensor], keep_rate: floa
     torch._foreach_lerp_(teacher, student, 1 - keep_rate)
 
 
+def sharpen(logits: Tensor, config: TeacherConfig) -> Tensor:
+    """Moves a score of `pivot` to 0.5, and pushes the others away from it. By default it changes nothing."""
+    return (logits - math.log(config.pivot / (1 - config.pivot))) / config.temperature
+
+
 def pseudo_labels(predictions: Predictions, weak_to_strong: Tensor, config: TeacherConfig) -> Targets:
     """Every query of the teacher ([B, Q, C] and [B, Q, 4]) as a target in the student's view.
 
     A box that leaves that view is dropped, so a student query left without a target learns no-object.
     """
-    probs = class_distribution((predictions.logits - math.log(config.pivot / (1 - config.pivot))) / config.temperature)
+    probs = class_distribution(sharpen(predictions.logits, config))
     scores, labels = probs[..., :-1].max(-1)
     boxes, present = move_boxes(predictions.boxes, weak_to_strong)
     if config.nms is not None:
@@ -48,3 +54,10 @@ def pseudo_labels(predictions: Predictions, weak_to_strong: Tensor, config: Teac
         present &= scores >= config.threshold
         probs = F.one_hot(labels, probs.shape[-1]).float()
     return Targets(boxes, probs, present & probs.isfinite().all(-1))
+
+
+def without_background(targets: Targets) -> Targets:
+    """Drops the targets that are all but no-object. Unmatched queries learn the same, and matching is far cheaper."""
+    present = targets.present & (targets.probs[..., -1] < BACKGROUND)
+    order = present.int().argsort(dim=1, descending=True, stable=True)
+    return targets._replace(present=present).take(order[:, : int(present.sum(1).max())])

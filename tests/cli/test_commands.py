@@ -1,0 +1,87 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from mtdetr_cli.main import main
+from tests.tiny import TINY_TRAINING
+
+
+@pytest.fixture
+def answer(capfd):
+    """Runs a command with --json, and gives the object that must be all of its stdout."""
+
+    def run(*arguments):
+        assert main([*map(str, arguments), "--json"]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return run
+
+
+def test_the_commands_work_as_typed_one_after_the_other(shapes, workdir, answer):
+    shutil.copytree(shapes / "data", workdir / "data")
+    (workdir / "mtdetr.yaml").write_text(yaml.safe_dump(TINY_TRAINING | {"steps": 4}))
+    checked = answer("check")
+    assert (checked["format"], checked["images"], checked["skipped"]) == ("coco", 32, [])
+    assert checked["boxes"] == sum(len(json.loads(f.read_text())["annotations"]) for f in shapes.glob("data/*.json"))
+
+    trained = answer("train", "--unlabeled", shapes / "unlabeled")
+    assert trained["ap"] >= trained["supervised_ap"] >= 0
+    exported = answer("export")
+    assert Path(exported["path"]).is_relative_to(trained["run"])
+    assert max(exported["max_box_error"], exported["max_score_error"]) < 1e-3
+    for model in ([], ["--model", exported["path"]]):
+        scored = answer("eval", *model)
+        assert scored["ap"] == pytest.approx(trained["ap"], abs=0.05)
+        assert list(scored["per_class"]) == checked["classes"] == ["circle", "square", "triangle"]
+
+    labelled = answer("pseudolabel", shapes / "unlabeled")
+    assert (labelled["labelled"], labelled["failed"], labelled["runtime"]) == (12, 0, "onnx")
+    assert answer("pseudolabel", shapes / "unlabeled", "--runtime", "torch")["labelled"] == 0
+    assert len({pick["path"] for pick in answer("plan", "--budget", 5)["images"]}) == 5
+
+
+def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in TINY_TRAINING.items()]
+    done = answer("demo", "--time", "1s", *settings)
+    assert done["next"] == f"mtdetr review {done['pool']}"
+    assert len(done["plan"]) == 3
+    with Image.open(done["picture"]) as picture:
+        assert picture.width > 1000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "No labelled data"),
+        (["train", "missing.json"], "does not exist"),
+        (["train", "x", "--time", "10"], "not a duration"),
+        (["train", "x", "--steps", "many"], "--steps"),
+        (["train", "x", "--device", "cuda:99"], "not available"),
+        (["trian"], "Did you mean"),
+        (["export"], "no trained run"),
+        (["eval", "--model", "gone.onnx"], "gone.onnx"),
+        (["pseudolabel", "nowhere"], "does not exist"),
+        (["plan", "--budget", "3"], "pool"),
+        (["demo", "."], "in use"),
+    ],
+)
+def test_a_mistake_gives_a_line_or_two_and_exit_code_2(workdir, capfd, arguments, message):
+    (workdir / "mine.txt").touch()
+    assert main(arguments) == 2
+    out, error = capfd.readouterr()
+    assert out == ""
+    assert message in error and len(error.splitlines()) <= 2
+    assert [path.name for path in workdir.iterdir()] == ["mine.txt"]
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from mtdetr_cli.main import main; main(['train', '--help']); print(*sys.modules)"
+    words = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "--unlabeled" in words
+    assert not words & {"torch", "numpy", "pydantic", "rich"}

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw
+from torchvision.ops import masks_to_boxes
+from torchvision.transforms.v2 import functional as transforms
+
+from mtdetr.boxes import to_corners
+from mtdetr.config import Augmentation
+from mtdetr.data.batches import labelled_batch, unlabelled_batch
+from mtdetr.data.colour import distort
+from mtdetr.data.copies import Lookalikes, thumbnail
+from mtdetr.data.geometry import move_boxes
+from mtdetr.data.images import read_image
+from mtdetr.data.labels import Example, LabelSet
+from mtdetr.data.library import Library
+from mtdetr.errors import UserError
+from mtdetr.settings import build_config
+
+CORNERS = (110, 50, 170, 90)
+WARPS = {"zoom": (0.7, 1.1), "translate": 0.05, "rotate": 30, "shear": 20, "warp_probability": 1}
+PLAIN = {"jitter": 0, "greyscale": 0, "blur": 0, "cutout": False}
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    """A white rectangle, off centre, on a wide black image."""
+    path = tmp_path_factory.mktemp("marked") / "image.png"
+    image = Image.new("RGB", (300, 160))
+    ImageDraw.Draw(image).rectangle((*CORNERS[:2], CORNERS[2] - 1, CORNERS[3] - 1), "white")
+    image.save(path)
+    return path
+
+
+def configured(preset):
+    image = {"size": 224, "max_size": 448 if preset == "paper" else None}
+    return build_config({"preset": preset, "image": image, "views": {"labelled": WARPS, "strong": WARPS}})
+
+
+def white_boxes(images):
+    """Normalised corners [B, 1, 4] of the white patch, found in the pixels."""
+    corners = masks_to_boxes(images.pixels[:, 2] > 180) + torch.tensor([0, 0, 1, 1])
+    return (corners / torch.tensor(images.sizes).repeat(1, 2))[:, None]
+
+
+@pytest.mark.parametrize("preset", ["paper", "small"])
+@given(seed=st.integers(0, 1000))
+def test_boxes_follow_the_pixels_into_every_view(marked, preset, seed):
+    config, random = configured(preset), np.random.default_rng(seed)
+    library = Library([marked], config.image, [0])
+    example = Example(marked, 300, 160, np.array([CORNERS] * 2, np.float32), np.array([0, 0]), np.array([False, True]))
+    batch = labelled_batch(LabelSet(("a",), (7,), [example]), library, range(2), config, random)
+    torch.testing.assert_close(to_corners(batch.targets.boxes), white_boxes(batch.images), atol=0.02, rtol=0)
+
+    pair = unlabelled_batch(library, range(2), config, random)
+    low, high = white_boxes(pair.weak).chunk(2, -1)
+    moved, visible = move_boxes(torch.cat([(low + high) / 2, high - low], -1), pair.weak_to_strong)
+    assert visible.all()
+    torch.testing.assert_close(to_corners(moved), white_boxes(pair.strong), atol=0.025, rtol=0)
+
+
+def test_the_mask_covers_each_image_and_no_padding(marked):
+    config = configured("paper")
+    images = unlabelled_batch(Library([marked], config.image, [0]), range(6), config, np.random.default_rng(0)).weak
+    mask = images.mask(torch.device("cpu"))
+    assert [(int(row[0].sum()), int(row[:, 0].sum())) for row in mask] == images.sizes
+
+
+def test_each_colour_change_does_what_torchvision_does(shapes):
+    images = transforms.to_image(read_image(shapes / "unlabeled" / "unlabeled-000.jpg"))[None]
+
+    def changed(seed=0, **settings):
+        return distort(images, [(320, 240)], Augmentation(**PLAIN | settings), np.random.default_rng(seed))
+
+    torch.testing.assert_close(changed(), images.float(), atol=0.01, rtol=0)
+    torch.testing.assert_close(changed(greyscale=1), transforms.rgb_to_grayscale(images.float(), 3), atol=0.1, rtol=0)
+    blurs = [transforms.gaussian_blur(images.float(), 13, sigma) for sigma in np.arange(0.1, 2, 0.02).tolist()]
+    assert min((changed(blur=1) - blur)[..., 6:-6, 6:-6].abs().max() for blur in blurs) < 2
+    for settings in ({"blur": 1}, {"jitter": 1}, {"cutout": True}):
+        assert max((changed(seed, **settings) - images).abs().max() for seed in range(3)) > 5
+
+
+def test_an_epoch_shows_each_image_once_without_broken_ones_or_copies_of_validation_images(shapes, tmp_path):
+    good = sorted((shapes / "unlabeled").iterdir())
+    validation = read_image(shapes / "data" / "images" / "val-000.jpg")
+    validation.resize((200, 150)).save(tmp_path / "copy.jpg", quality=70)
+    (tmp_path / "cut.jpg").write_bytes(good[0].read_bytes()[:2000])
+    bad, image, banned = (
+        [tmp_path / "copy.jpg", tmp_path / "cut.jpg"],
+        configured("small").image,
+        Lookalikes([thumbnail(validation)]),
+    )
+    library = Library(good + bad, image, [0], banned)
+    assert {library.draw(number)[0] for number in range(14)} == set(range(12))
+    with pytest.raises(UserError, match="No usable image"):
+        Library(bad, image, [0], banned).draw(0)

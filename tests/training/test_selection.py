@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from mtdetr.data.labels import Example, LabelSet
+from mtdetr.errors import UserError
+from mtdetr.settings import build_config
+from mtdetr.training.selection import hold_out, select_data
+
+
+def select(**settings):
+    return select_data(build_config({"preset": "small"}, settings))
+
+
+def test_label_count_keeps_some_labels_by_seed_and_pools_the_rest(shapes):
+    first, again, other = (select(data=str(shapes / "data"), label_count=6, seed=seed) for seed in (0, 0, 1))
+    assert (len(first.labelled.examples), len(first.unlabelled), len(first.validation.examples)) == (6, 18, 8)
+    assert first.labelled.paths() == again.labelled.paths() != other.labelled.paths()
+    with pytest.raises(UserError, match="only 24"):
+        select(data=str(shapes / "data"), label_count=25)
+
+
+def test_validation_and_labelled_images_stay_out_of_the_pool(shapes):
+    assert select(data=str(shapes / "data"), unlabeled=str(shapes)).unlabelled == sorted(
+        (shapes / "unlabeled").iterdir()
+    )
+
+
+def test_with_no_validation_set_some_images_are_held_out(shapes):
+    data = select(data=str(shapes / "data" / "train.json"))
+    assert (len(data.labelled.examples), len(data.validation.examples)) == (20, 4)
+    assert not data.labelled.paths() & data.validation.paths()
+
+
+def test_training_on_the_validation_images_is_refused(shapes):
+    with pytest.raises(UserError, match="also a validation image"):
+        select(data=str(shapes / "data" / "val.json"), val=str(shapes / "data" / "val.json"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_holdout_covers_rare_classes_and_never_takes_a_classs_only_image(seed):
+    classes = [0] * 36 + [1] * 3 + [2]
+    examples = [Example(None, 9, 9, np.ones((1, 4)), np.array([label]), np.zeros(1, bool)) for label in classes]
+    rest, aside = hold_out(LabelSet(("a", "b", "c"), (1, 2, 3), examples), 4, np.random.default_rng(seed))
+    assert (rest.box_counts(), aside.box_counts()) == ([33, 2, 1], [3, 1, 0])
