@@ -140,12 +140,18 @@ def read_coco(file: Path, content: Any) -> LabelSet:
     folders = _image_folders(absolute(file))
     examples: list[Example] = []
     skipped: list[Skipped] = []
+    listed: dict[Path, ImageEntry] = {}
     for entry in coco.images:
         own = annotations.pop(entry.id, [])
         path = next((path for path in _candidates(entry.file_name, folders) if path.is_file()), None)
         if path is None:
             skipped.append(Skipped(entry.file_name, f"the image was not found beside {file.name} or in images/"))
             continue
+        if (first := listed.setdefault(absolute(path), entry)) is not entry:
+            raise UserError(
+                f"In {file}, image {first.id} ({first.file_name}) and image {entry.id} ({entry.file_name}) are both "
+                f"{path}, so its boxes are ambiguous. Merge the two entries, or correct their names."
+            )
         try:
             examples.append(_example(entry, absolute(path), own, index_of, skipped))
         except ImageError as error:

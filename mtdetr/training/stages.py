@@ -7,8 +7,8 @@ from mtdetr.config import Config
 from mtdetr.training.record import Record, StageName
 from mtdetr.training.selection import TrainingData
 
-CLOSING_SECONDS = 5
-"""Kept free at the end of a timed run, for saving and the report."""
+CLOSING_SECONDS = 8
+"""Kept free at the end of a timed run, for saving and the report, and for the imports before it."""
 
 
 @dataclass(frozen=True)

@@ -84,4 +84,4 @@ def test_help_imports_nothing_heavy():
     script = "import sys; from mtdetr_cli.main import main; main(['train', '--help']); print(*sys.modules)"
     words = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "--unlabeled" in words
-    assert not words & {"torch", "numpy", "pydantic", "rich"}
+    assert not words & {"torch", "numpy", "pyarrow", "rich"}

@@ -72,6 +72,10 @@ def test_ambiguous_and_broken_files_are_refused(tmp_path):
         read_dataset(tmp_path)
     with pytest.raises(UserError, match="category id 0 twice"):
         read_dataset(write(tmp_path, categories=[{"id": 0, "name": "a"}, {"id": 0, "name": "b"}]))
+    twice = [{"id": 1, "file_name": "left/a.jpg"}, {"id": 2, "file_name": "right/a.jpg"}]
+    (tmp_path / "a.json").write_text(json.dumps({"images": twice, "annotations": [], "categories": CATEGORIES}))
+    with pytest.raises(UserError, match="are both"):
+        read_dataset(tmp_path / "a.json")
     (tmp_path / "a.json").write_text('{"images": [')
     with pytest.raises(UserError, match="not valid JSON"):
         read_dataset(tmp_path / "a.json")

@@ -10,7 +10,8 @@ from mtdetr.config import LossConfig
 from mtdetr.data.batches import Targets
 from mtdetr.model.detector import Output
 from mtdetr.model.queries import Predictions
-from mtdetr.training.losses import soft_label_loss, supervised_loss
+from mtdetr.training.hints import draw_hints
+from mtdetr.training.losses import as_layer, hint_loss, soft_label_loss, supervised_loss
 from mtdetr.training.matching import match
 
 PAPER = LossConfig()
@@ -139,3 +140,30 @@ def test_with_more_targets_than_queries_each_query_gets_one():
     torch.manual_seed(5)
     queries = match(random_predictions(1), hard_targets((8,)), PAPER)
     assert sorted(queries[0, 0].tolist()) == [-1, -1, -1, 0, 1, 2, 3, 4]
+
+
+def test_with_a_rivalry_layer_each_box_teaches_several_queries_before_it_and_one_after():
+    torch.manual_seed(6)
+    layers, after, targets = random_predictions(2), random_predictions(2), hard_targets((2, 1))
+    twice = Targets(*(tensor.repeat_interleave(2, 1) for tensor in targets))
+    output = Output(layers, contested=Predictions(after.logits[0], after.boxes[0]))
+    expected = plain_supervised(layers, twice) / 2 + plain_supervised(as_layer(output.contested), targets)
+    assert supervised_loss(output, targets, LossConfig(matches=2)).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_hints_start_near_their_own_boxes_and_an_empty_image_gives_no_loss():
+    torch.manual_seed(7)
+    targets = hard_targets((3, 0))
+    hints = draw_hints(targets, QUERIES)
+    assert hints.targets.present.tolist() == [[True] * QUERIES, [False] * QUERIES]
+    pairs = zip(hints.boxes[0].tolist(), hints.targets.boxes[0].tolist(), strict=True)
+    assert all(0.15 < overlaps(start, goal)[0] < 1 and goal in targets.boxes[0].tolist() for start, goal in pairs)
+    predictions = random_predictions(2)
+    alone = (
+        plain_supervised(
+            Predictions(*(tensor[:, :1, [query]] for tensor in predictions)),
+            Targets(*(tensor[:1, [query]] for tensor in hints.targets)),
+        )
+        for query in range(QUERIES)
+    )
+    assert hint_loss(predictions, hints.targets, PAPER).item() == pytest.approx(sum(alone), rel=1e-5)

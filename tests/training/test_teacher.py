@@ -3,7 +3,13 @@ import torch
 
 from mtdetr.config import TeacherConfig
 from mtdetr.model.queries import Predictions
-from mtdetr.training.teacher import cosine_keep_rate, pseudo_labels, starting_keep_rate, update_teacher
+from mtdetr.training.teacher import (
+    cosine_keep_rate,
+    pseudo_labels,
+    starting_keep_rate,
+    update_teacher,
+    without_background,
+)
 
 SAME_VIEW = torch.eye(3)[None]
 PREDICTIONS = Predictions(
@@ -48,3 +54,11 @@ def test_the_ablations_drop_duplicates_and_harden_labels():
     hard = pseudo_labels(PREDICTIONS, SAME_VIEW, TeacherConfig(threshold=0.7))
     assert hard.present.tolist() == [[True, True, False, False]]
     assert hard.probs[0, 0].tolist() == [1, 0, 0]
+
+
+def test_sharpening_pushes_scores_away_from_the_pivot_and_background_can_be_dropped():
+    scores = torch.tensor([[[0.05], [0.3], [0.4], [0.6]]])
+    predictions = PREDICTIONS._replace(logits=scores.logit())
+    targets = without_background(pseudo_labels(predictions, SAME_VIEW, TeacherConfig(temperature=0.5, pivot=0.4)))
+    torch.testing.assert_close(targets.probs[0, :, 0], torch.tensor([81 / 277, 0.5, 81 / 97]))
+    torch.testing.assert_close(targets.boxes, PREDICTIONS.boxes[:, 1:])
