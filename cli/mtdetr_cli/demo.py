@@ -13,6 +13,11 @@ from mtdetr_cli.options import AsJson, Assignments, Device, show
 from mtdetr_cli.training import ap_line
 
 MARKER = ".mtdetr-demo"
+CONFIG = """data: data
+unlabeled: unlabeled
+preset: small
+schedule.least_epochs: 0  # show both stages, however slow the machine
+"""
 
 
 def demo(
@@ -35,7 +40,7 @@ def demo(
     (folder / MARKER).touch()
     # Its own config file keeps a ./mtdetr.yaml out of the demo, and lets `mtdetr train` work inside the folder.
     config = folder / "mtdetr.yaml"
-    config.write_text("data: data\nunlabeled: unlabeled\npreset: small\n", encoding="utf-8")
+    config.write_text(CONFIG, encoding="utf-8")
     write_shapes(folder, labelled=16, validation=24, unlabelled=80)
 
     say("1/4 Training")

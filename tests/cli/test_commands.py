@@ -51,6 +51,7 @@ def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
     done = answer("demo", "--time", "1s", *settings)
     assert done["next"] == f"mtdetr review {done['pool']}"
     assert len(done["plan"]) == 3
+    assert "student-teacher" in Path(done["run"], "run.json").read_text()
     with Image.open(done["picture"]) as picture:
         assert picture.width > 1000
 
