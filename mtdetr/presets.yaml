@@ -34,7 +34,7 @@ small: &small
     labelled_batch: 2
     unlabeled_batch: 2
     supervised_share: 0.5
-    least_epochs: 40
+    least_epochs: 30
     evaluations: 3
     patience: null
 

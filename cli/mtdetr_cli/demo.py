@@ -16,13 +16,14 @@ MARKER = ".mtdetr-demo"
 CONFIG = """data: data
 unlabeled: unlabeled
 preset: small
+schedule.supervised_share: 0.65
 schedule.least_epochs: 0  # show both stages, however slow the machine
 """
 
 
 def demo(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder to work in.")] = Path("mtdetr-demo"),
-    time: Annotated[str, Option(metavar="2m", help="How long to train.")] = "2m",
+    time: Annotated[str, Option(metavar="3m", help="How long to train.")] = "3m",
     assignments: Assignments = None,
     device: Device = None,
     as_json: AsJson = False,
