@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mtdetr.config import ImageConfig
 from mtdetr.console import progress
-from mtdetr.data.images import prepare
+from mtdetr.data.resizing import prepare
 from mtdetr.errors import UserError
 from mtdetr.runtimes.model import Runtime
 

@@ -14,9 +14,9 @@ from mtdetr.boxes import to_centres
 from mtdetr.config import Augmentation, Config
 from mtdetr.data.colour import distort
 from mtdetr.data.geometry import Matrix, move_boxes, random_flip, random_warp, random_zoom, render
-from mtdetr.data.images import input_size
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.library import Library
+from mtdetr.data.resizing import input_size
 
 
 class Targets(NamedTuple):

@@ -1,4 +1,4 @@
-"""Decoding and resizing: training and every runtime see an image through these functions."""
+"""Decoding: training and every runtime see an image through these functions."""
 
 import os
 from collections.abc import Iterator
@@ -6,13 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
-from torchvision.transforms.v2 import functional as transforms
 
-from mtdetr.config import ImageConfig
 from mtdetr.errors import ImageError
 
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -73,23 +69,3 @@ def read_image(source: ImageSource) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def input_size(width: int, height: int, config: ImageConfig) -> tuple[int, int]:
-    """The width and height at which the network sees an image. It never depends on the rest of the batch."""
-    if config.max_size is None:
-        return config.size, config.size
-    scale = min(config.size / min(width, height), config.max_size / max(width, height))
-    return (
-        max(1, round(width * scale / config.multiple)) * config.multiple,
-        max(1, round(height * scale / config.multiple)) * config.multiple,
-    )
-
-
-def to_tensor(image: Image.Image, width: int, height: int) -> Tensor:
-    """uint8 [3, height, width], resized with antialiasing."""
-    return transforms.resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), [height, width])
-
-
-def prepare(image: Image.Image, config: ImageConfig) -> Tensor:
-    return to_tensor(image, *input_size(image.width, image.height, config))

@@ -10,7 +10,8 @@ from PIL import Image
 from mtdetr.config import ImageConfig
 from mtdetr.console import say
 from mtdetr.data.copies import Lookalikes
-from mtdetr.data.images import input_size, read_image
+from mtdetr.data.images import read_image
+from mtdetr.data.resizing import input_size
 from mtdetr.errors import ImageError, UserError
 
 CACHE_BYTES = 1 << 30

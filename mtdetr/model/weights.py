@@ -19,7 +19,8 @@ def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def fingerprinted(card: ModelCard, weights: dict[str, Tensor]) -> ModelCard:
-    digest = hashlib.sha256(card.model_dump_json(exclude={"thresholds", "fingerprint"}).encode())
+    # Without defaults, so that a setting which a later version adds leaves the fingerprint as it is.
+    digest = hashlib.sha256(card.model_dump_json(exclude={"thresholds", "fingerprint"}, exclude_defaults=True).encode())
     for name, tensor in sorted(portable(weights).items()):
         digest.update(name.encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)

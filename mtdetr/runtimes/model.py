@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mtdetr.data.images import ImageSource, path_of, prepare, read_image
+from mtdetr.data.images import ImageSource, path_of, read_image
 from mtdetr.data.prefetch import prefetch
+from mtdetr.data.resizing import prepare
 from mtdetr.errors import ImageError, UserError
 from mtdetr.model.card import ModelCard
 from mtdetr.model.result import Result

@@ -114,8 +114,9 @@ def _resolve(given: Settings) -> Job:
     inherited = {} if init is None else init.card.model_dump(include={"model", "image"})
     adapted = {} if config.preset == "paper" else adapted_settings(config, data.labelled, device)
     config = build_config(adapted, inherited, given)
-    # The data's own digest stands in for its paths, which can be spelled in many ways.
-    described = config.model_dump_json(exclude={"data", "val", "unlabeled", "init", "device"})
+    # The data's own digest stands in for its paths, which can be spelled in many ways. Defaults are left out, so
+    # that a setting which a later version adds doesn't keep a stored run from resuming.
+    described = config.model_dump_json(exclude={"data", "val", "unlabeled", "init", "device"}, exclude_defaults=True)
     digest = hashlib.sha256((described + data.fingerprint() + (init.card.fingerprint if init else "")).encode())
     return Job(config, data, init, digest.hexdigest())
 

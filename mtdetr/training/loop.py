@@ -76,7 +76,7 @@ class Loop:
                 if record.failed_steps >= MAX_FAILED_STEPS:
                     return self._give_up(f"The loss was not finite for {MAX_FAILED_STEPS} steps in a row")
                 due = math.floor(done * evaluations + 1e-9)
-                if due > record.stage_evaluations:
+                if done >= 1 or due > record.stage_evaluations:
                     record.stage_evaluations = due
                     if self._evaluate(stage, last=done >= 1):
                         return None

@@ -3,8 +3,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from mtdetr.config import ImageConfig
-from mtdetr.data.images import input_size, read_image, upright_size
+from mtdetr.data.images import read_image, upright_size
 from mtdetr.data.listing import list_images
+from mtdetr.data.resizing import input_size
 from mtdetr.errors import ImageError, UserError
 
 UPRIGHT = np.kron(np.array([[0, 50, 100], [150, 200, 250]], np.uint8), np.ones((16, 16), np.uint8))

@@ -1,0 +1,26 @@
+"""The one preprocessing that every runtime shares."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2 import functional as transforms
+
+from mtdetr.config import ImageConfig
+
+
+def input_size(width: int, height: int, config: ImageConfig) -> tuple[int, int]:
+    """The width and height at which the network sees an image. It never depends on the rest of the batch."""
+    if config.max_size is None:
+        return config.size, config.size
+    scale = min(config.size / min(width, height), config.max_size / max(width, height))
+    return (
+        max(1, round(width * scale / config.multiple)) * config.multiple,
+        max(1, round(height * scale / config.multiple)) * config.multiple,
+    )
+
+
+def prepare(image: Image.Image, config: ImageConfig) -> Tensor:
+    """uint8 [3, height, width], resized with antialiasing."""
+    width, height = input_size(image.width, image.height, config)
+    return transforms.resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), [height, width])
