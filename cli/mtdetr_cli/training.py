@@ -33,7 +33,7 @@ def check(data: Data = None, as_json: AsJson = False) -> None:
         facts | {"skipped": [asdict(item) for item in skipped]},
         f"{dataset.source}: {dataset.format.upper()} format, {images} images, {boxes} boxes, {len(per_class)} classes.",
         *table(["", *splits], rows),
-        *[f"{crowd} of the boxes are crowds: they are not trained on, and AP ignores them."] * (crowd > 0),
+        *[f"{crowd} boxes are marked crowd or ignore: training and AP leave them out."] * (crowd > 0),
         f"{len(skipped)} skipped:" if skipped else "Nothing was skipped.",
         *(f"  {item.path}: {item.reason}" for item in skipped[:MAX_SKIPPED_LINES]),
         *["  --json lists the rest."] * (len(skipped) > MAX_SKIPPED_LINES),

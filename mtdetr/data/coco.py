@@ -1,6 +1,7 @@
 """Reads and writes one COCO label file."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -67,7 +68,7 @@ def _real_categories(coco: CocoFile) -> list[Category]:
 
 def _image_folders(file: Path) -> list[Path]:
     """Where tools put the images of a label file, likeliest first."""
-    split = file.stem.removeprefix("instances_")
+    split = re.sub(r"^instances_|[-_.]?(annotations?|labels?|coco)[-_.]?", "", file.stem)
     roots = [file.parent, file.parent.parent] if file.parent.name.lower() == "annotations" else [file.parent]
     folders = [root / below for root in roots for below in (split, f"images/{split}", "", "images", "data")]
     return [folder for folder in folders if folder.is_dir()]
@@ -86,12 +87,13 @@ def _example(
     entry: ImageEntry, path: Path, annotations: list[Annotation], index_of: dict[int, int], skipped: list[Skipped]
 ) -> Example:
     width, height = upright_size(path)
-    scale_x, scale_y = width / (entry.width or width), height / (entry.height or height)
+    said_width, said_height = entry.width or width, entry.height or height
+    scale_x, scale_y = width / said_width, height / said_height
     if abs(scale_x / scale_y - 1) > ASPECT_TOLERANCE:
-        swapped = (entry.width, entry.height) == (height, width)
+        swapped = (said_width, said_height) == (height, width)
         cause = "they were probably made before its EXIF rotation" if swapped else "it was cropped or stretched since"
         raise ImageError(
-            str(path), f"it is {width}x{height} but its labels say {entry.width:g}x{entry.height:g}: {cause}"
+            str(path), f"it is {width}x{height} but its labels say {said_width:g}x{said_height:g}: {cause}"
         )
     rows = []
     for annotation in annotations:

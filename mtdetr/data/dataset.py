@@ -57,7 +57,8 @@ def _split_of(file: Path) -> str:
 
 def _label_files(folder: Path) -> list[Path]:
     files = sorted(file for pattern in ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]") for file in folder.glob(pattern))
-    return [file for file in files if not file.name.startswith((".", *OTHER_COCO_TASKS))]
+    visible = [file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts)]
+    return [file for file in visible if not file.name.startswith(OTHER_COCO_TASKS)]
 
 
 def read_dataset(source: str | os.PathLike[str]) -> Dataset:

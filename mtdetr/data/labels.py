@@ -1,6 +1,6 @@
 """Labelled images in memory, whatever format they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtdetr.console import say
+from mtdetr.errors import UserError
 
 MAX_MENTIONS = 5
 
@@ -44,6 +45,26 @@ class LabelSet:
 
     def most_crowded(self, count: int) -> Self:
         return replace(self, examples=sorted(self.examples, key=lambda example: -(~example.crowd).sum())[:count])
+
+    def sample(self, count: int | None) -> Self:
+        """Always the same `count` images at random, among them one with a box if there is any. None takes all."""
+        order = np.random.default_rng(0).permutation(len(self.examples)).tolist()
+        order.insert(0, order.pop(next((n for n, i in enumerate(order) if not self.examples[i].crowd.all()), 0)))
+        return self.subset(sorted(order[:count]))
+
+    def used_classes(self) -> set[str]:
+        return {name for name, count in zip(self.classes, self.box_counts(), strict=True) if count}
+
+    def check_classes(self, known: Collection[str], owner: str) -> None:
+        """Names the classes of these labels that `owner` lacks, and refuses if that is all of them."""
+        unknown = sorted(self.used_classes() - set(known))
+        if len(unknown) == len(self.used_classes()):
+            raise UserError(
+                f"The classes to score ({', '.join(unknown[:MAX_MENTIONS])}) are not those of {owner} "
+                f"({', '.join(sorted(known)[:MAX_MENTIONS])}). Classes are matched by name, so rename them."
+            )
+        if unknown:
+            say(f"Not among the classes of {owner}, so their AP will be 0: {', '.join(unknown)}.")
 
     def paths(self) -> set[Path]:
         return {example.path for example in self.examples}

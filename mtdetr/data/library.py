@@ -21,6 +21,10 @@ MAX_MESSAGES = 10
 MAX_TRIES = 1000
 
 
+class NoUsableImageError(UserError):
+    pass
+
+
 class Library:
     def __init__(
         self, paths: Sequence[Path], image: ImageConfig, seed: Sequence[int], banned: Lookalikes | None = None
@@ -43,7 +47,7 @@ class Library:
                     self.unusable[index] = error.reason
                     if len(self.unusable) <= MAX_MESSAGES:
                         say(f"Leaving out {error.source}: {error.reason}.")
-        raise UserError(f"No usable image is left to train on. {self._paths[index]}: {self.unusable[index]}.")
+        raise NoUsableImageError(f"No usable image is left to train on ({self._paths[index]}: {self.unusable[index]}).")
 
     def _decode_now(self, index: int) -> Image.Image:
         image = read_image(self._paths[index])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mtdetr.errors import UserError
+from mtdetr.runs import RunFolder
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -26,7 +27,8 @@ def _walk(root: Path) -> Iterator[Path]:
     seen: set[Path] = set()
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name).resolve()
-        if folder in seen:
+        # A run keeps copies of some images, which must not join the pool that it is training on.
+        if folder in seen or (seen and RunFolder(folder).record.exists() and RunFolder(folder).samples.exists()):
             folders.clear()
             continue
         seen.add(folder)

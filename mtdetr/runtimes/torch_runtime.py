@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mtdetr.devices import autocast
+from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Inference
 
 
@@ -18,6 +19,15 @@ class TorchRuntime:
         self._network = Inference(detector).to(device).eval()
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        with torch.no_grad(), autocast(self.device, self._dtype):
-            boxes, probs, embedding = self._network(images.to(self.device))
-        return boxes.float().cpu(), probs.float().cpu(), embedding.float().cpu()
+        try:
+            with torch.no_grad(), autocast(self.device, self._dtype):
+                boxes, probs, embedding = self._network(images.to(self.device))
+            return boxes.float().cpu(), probs.float().cpu(), embedding.float().cpu()
+        except torch.OutOfMemoryError:
+            if len(images) == 1:
+                raise UserError(
+                    "One image doesn't fit in the GPU's free memory. Free some, or use --device cpu."
+                ) from None
+        # Outside the handler, whose traceback holds on to the failed pass's tensors.
+        boxes, probs, embedding = map(torch.cat, zip(*map(self, images.chunk(2)), strict=True))
+        return boxes, probs, embedding

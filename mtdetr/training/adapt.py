@@ -32,7 +32,7 @@ def size_for(labels: LabelSet, least: int, budget: float) -> int:
     wanted = SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25))
     native = np.median([max(example.width, example.height) for example in labels.examples])
     affordable = least * math.sqrt(min(budget, 4))
-    return max(least, SIZE_STEP * min(round(min(wanted, native) / SIZE_STEP), math.floor(affordable / SIZE_STEP)))
+    return max(least, SIZE_STEP * min(round(wanted / SIZE_STEP), math.floor(min(native, affordable) / SIZE_STEP)))
 
 
 def adapted_settings(config: Config, labels: LabelSet, device: torch.device) -> Settings:

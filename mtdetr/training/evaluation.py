@@ -22,7 +22,7 @@ from mtdetr.runs import RunFolder
 from mtdetr.runtimes.loading import load
 from mtdetr.runtimes.model import Model
 from mtdetr.settings import default_data, read_settings
-from mtdetr.training.selection import stored_validation
+from mtdetr.training.selection import stored_labels
 from mtdetr.training.thresholds import Ranking, fit_thresholds
 
 MAX_DETECTIONS = 100
@@ -134,7 +134,7 @@ def evaluate(
         source = named_or_newest(model)
         model = load(source, runtime=runtime, device=device)
     run = RunFolder.around(model.source)
-    labels = stored_validation(run) if data is None and run is not None else None
+    labels = stored_labels(run.validation) if data is None and run is not None else None
     if labels is None:
         settings = read_settings() if data is None else {}
         dataset = read_dataset(data or settings.get("val") or default_data(settings))
@@ -144,12 +144,8 @@ def evaluate(
     else:
         say(f"Scoring the run's {len(labels.examples)} validation images.")
     labels.mention_skipped()
-    used = {name for name, count in zip(labels.classes, labels.box_counts(), strict=True) if count}
-    if unknown := sorted(used - set(model.classes)):
-        if len(unknown) == len(used):
-            raise UserError(
-                f"The labels' classes ({', '.join(unknown[:5])}) are not the model's ({', '.join(model.classes[:5])}). "
-                "Classes are matched by name: rename them, or choose another --model."
-            )
-        say(f"The model doesn't know {', '.join(unknown)}, so their AP is 0.")
+    labels.check_classes(model.classes, "the model")
+    trained = stored_labels(run.labelled) if run is not None else None
+    if trained is not None and (seen := labels.paths() & trained.paths()):
+        say(f"The model was trained on {len(seen)} of these images, so this AP is higher than new images would give.")
     return score(model, labels)

@@ -3,6 +3,7 @@
 from time import monotonic
 
 from mtdetr.console import say
+from mtdetr.data.labels import LabelSet
 from mtdetr.model.weights import save_detector
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.model import Model
@@ -32,22 +33,30 @@ class Keeper:
     def __init__(self, learner: Learner, data: TrainingData, record: Record, weights: Weights) -> None:
         self._learner, self._record = learner, record
         self._validated = data.validation is not None
-        self._watched = data.validation or data.labelled.most_crowded(WATCHED_IMAGES)
+        self._labels = data.validation or data.labelled.most_crowded(WATCHED_IMAGES)
         self._model = Model(TorchRuntime(learner.teacher, learner.device))
         self.weights = weights
         """The kept teacher's trainable weights."""
 
-    def estimate_seconds(self) -> float:
-        paths = [example.path for example in self._watched.examples[:TIMED_IMAGES]]
+    @property
+    def watched(self) -> LabelSet:
+        return self._labels.sample(self._record.validation_images)
+
+    def fit_into(self, seconds: float) -> None:
+        """Estimates what an evaluation takes, and if that is over `seconds`, scores fewer images from now on."""
+        paths = [example.path for example in self._labels.examples[:TIMED_IMAGES]]
         list(self._model.stream(paths[:1]))  # the first call also compiles kernels
         started = monotonic()
         list(self._model.stream(paths))
-        return (monotonic() - started) * len(self._watched.examples) / len(paths)
+        each = (monotonic() - started) / len(paths)
+        if (affordable := max(WATCHED_IMAGES, int(seconds / each))) < len(self._labels.examples):
+            self._record.validation_images = affordable
+        self._record.evaluation_seconds = each * len(self.watched.examples)
 
     def evaluate(self, stage: StageName) -> bool:
         """Scores the teacher and keeps it if it is the best so far. Returns whether it has collapsed."""
         record, started = self._record, monotonic()
-        result = score(self._model, self._watched)
+        result = score(self._model, self.watched)
         record.evaluation_seconds = monotonic() - started
         figures = {"ap": result.ap, "ap50": result.ap50, "per_class": result.per_class, "thresholds": result.thresholds}
         now = Checkpoint.model_validate(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from time import monotonic
 
 from mtdetr.console import progress, say
+from mtdetr.data.library import NoUsableImageError
 from mtdetr.errors import UserError
 from mtdetr.files import write_text
 from mtdetr.interrupts import stop_requests
@@ -25,7 +26,8 @@ STEPS_BETWEEN_LOGS = 10
 SECONDS_BETWEEN_SAVES = 60
 MAX_FAILED_STEPS = 30
 """fp16 needs up to 16 to find its loss scale."""
-EVALUATION_SHARE = 0.05
+EVALUATION_SHARE, LONGEST_EVALUATION = 0.05, 0.15
+"""As shares of a run's time: past the first, only the ends of stages are scored; none may take over the second."""
 
 
 class Loop:
@@ -43,10 +45,20 @@ class Loop:
         record = self.record
         self.keeper.write(self.run)
         if self.config.time is not None and not record.evaluation_seconds:
-            record.evaluation_seconds = self.keeper.estimate_seconds()
+            self.keeper.fit_into(LONGEST_EVALUATION * self.config.time)
+        if record.validation_images:
+            self._note(
+                f"To leave time for training, AP is measured on {record.validation_images} of the validation images. "
+                "`mtdetr eval` scores them all."
+            )
         with closing(MetricsLog(self.run, record.step)) as self._log, stop_requests() as self._stop:
             while record.stage < len(self.stages):
-                self._run_stage(self._current_stage())
+                try:
+                    self._run_stage(self._current_stage())
+                except NoUsableImageError as error:
+                    if record.kept is None:
+                        raise
+                    self._give_up(str(error).removesuffix("."))
                 self.learner.restart_from(self.keeper.weights)
                 record.stage += 1
                 record.stage_first_step, record.stage_first_second = record.step, self._tick()
@@ -56,7 +68,8 @@ class Loop:
     def _current_stage(self) -> Stage:
         stage, schedule, record = self.stages[self.record.stage], self.config.schedule, self.record
         epochs = record.stage_first_step * schedule.supervised_batch / len(self.data.labelled.examples)
-        if record.stage and self.config.time is not None and epochs < schedule.least_epochs:
+        out_of_time = self.config.time is not None and record.stage_first_step < self.stages[0].steps
+        if record.stage and out_of_time and epochs < schedule.least_epochs:
             self._note(
                 f"The time allowed only {epochs:.0f} passes over the labelled images in the first stage, too few for "
                 "a useful teacher. The rest of it goes to them as well; a longer --time would use the unlabelled ones."

@@ -41,6 +41,8 @@ class Record(BaseModel):
     """In a row, for a gradient that was not finite."""
     evaluation_seconds: float = 0
     """What one evaluation takes."""
+    validation_images: int | None = None
+    """How many are scored, if there is no time for all."""
     checkpoints: list[Checkpoint] = []
     kept: Checkpoint | None = None
     """The one that `teacher.safetensors` holds."""

@@ -58,7 +58,9 @@ def class_rows(record: Record, data: TrainingData, thresholds: tuple[float, ...]
     """Weakest first."""
     assert record.kept is not None
     labels, overall = data.labelled, record.kept.ap or 0
-    checked = data.validation.box_counts() if data.validation else [0] * len(thresholds)
+    checked = (
+        data.validation.sample(record.validation_images).box_counts() if data.validation else [0] * len(thresholds)
+    )
     rows = []
     for name, boxes, validation_boxes, threshold in zip(
         labels.classes, labels.box_counts(), checked, thresholds, strict=False

@@ -38,7 +38,7 @@ class TrainingData:
 
 
 def _identity(path: Path) -> bytes:
-    return bytes(path) + str(path.exists() and path.stat().st_size).encode()
+    return bytes(path) + str(path.stat().st_size).encode()
 
 
 def hold_out(labels: LabelSet, count: int, random: np.random.Generator) -> tuple[LabelSet, LabelSet]:
@@ -80,8 +80,26 @@ def _read_labels(config: Config) -> tuple[LabelSet, LabelSet | None, set[Path]]:
     labelled.mention_skipped()
     if validation is not None:
         validation.mention_skipped()
+        validation.check_classes(labelled.used_classes(), "the training labels")
         validation = validation.with_classes(labelled.classes, labelled.category_ids)
+    if UNNAMED in others and others[UNNAMED].paths() != (validation.paths() if validation else set()):
+        raise UserError(
+            f"{config.data} has a train file and another whose name has no split in it. Merge them, name one as DATA, "
+            "or put val or test in the other's name."
+        )
     return labelled, validation, others["test"].paths() if "test" in others else set()
+
+
+def _existing_images(source: str) -> list[Path]:
+    """A list file can name images that are not there. That should show now, not after the first stage."""
+    listed = list_images(source)
+    missing = {path for path in listed if not path.is_file()}
+    if missing:
+        problem = f"{len(missing)} of the {len(listed)} images in {source} don't exist, such as {min(missing)}."
+        if len(missing) == len(listed):
+            raise UserError(f"{problem} A list's relative paths start at its own folder.")
+        say(f"{problem} They are left out.")
+    return [path for path in listed if path not in missing]
 
 
 def select_data(config: Config) -> TrainingData:
@@ -93,7 +111,7 @@ def select_data(config: Config) -> TrainingData:
         say(f"{len(shared)} labelled images are also validation images, and are not trained on.")
 
     random = np.random.default_rng(config.seed)
-    pool = {path for source in config.unlabeled for path in list_images(source)}
+    pool = {path for source in config.unlabeled for path in _existing_images(source)}
     if config.label_count is not None:
         if config.label_count > len(labelled.examples):
             raise UserError(
@@ -122,5 +140,5 @@ def store_selection(data: TrainingData, run: RunFolder) -> None:
         write_coco(data.validation, run.validation)
 
 
-def stored_validation(run: RunFolder) -> LabelSet | None:
-    return read_coco(run.validation, read_json(run.validation)) if run.validation.exists() else None
+def stored_labels(file: Path) -> LabelSet | None:
+    return read_coco(file, read_json(file)) if file.exists() else None

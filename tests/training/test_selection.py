@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,17 @@ def test_the_holdout_covers_rare_classes_and_never_takes_a_classs_only_image(see
     examples = [Example(None, 9, 9, np.ones((1, 4)), np.array([label]), np.zeros(1, bool)) for label in classes]
     rest, aside = hold_out(LabelSet(("a", "b", "c"), (1, 2, 3), examples), 4, np.random.default_rng(seed))
     assert (rest.box_counts(), aside.box_counts()) == ([33, 2, 1], [3, 1, 0])
+
+
+def test_mistakes_in_the_data_show_before_training(shapes, tmp_path):
+    data = shutil.copytree(shapes / "data", tmp_path / "data")
+    shutil.copytree(data, data / ".checkpoints")
+    (tmp_path / "list.txt").write_text("gone.jpg")
+    with pytest.raises(UserError, match="1 of the 1 images"):
+        select(data=str(data), unlabeled=str(tmp_path / "list.txt"))
+    (data / "val.json").write_text((data / "val.json").read_text().replace('"name": "', '"name": "big '))
+    with pytest.raises(UserError, match="matched by name"):
+        select(data=str(data))
+    (data / "val.json").rename(data / "batch2.json")
+    with pytest.raises(UserError, match="no split in it"):
+        select(data=str(data))

@@ -17,7 +17,7 @@ from mtdetr.errors import UserError
 from mtdetr.files import sole_writer
 from mtdetr.model.weights import save_detector
 from mtdetr.runs import RunFolder
-from mtdetr.training import learner, loop
+from mtdetr.training import keeper, learner, loop
 from mtdetr.training.keeper import has_collapsed
 from mtdetr.training.metrics import read_metrics
 from mtdetr.training.record import Checkpoint
@@ -202,3 +202,29 @@ def test_both_stages_run_on_a_gpu(train, precision):
     run = train({"precision": precision, "optimizer.backbone_rate": 0.1}, device="cuda", steps=60)
     assert read_metrics(RunFolder(run.path))[-2]["unlabeled_loss"] > 0
     assert record_of(run)["notes"] == []
+
+
+def test_a_step_limit_that_ends_the_first_stage_early_keeps_the_second(train):
+    record = record_of(train({"schedule.least_epochs": 1e6}, time="1h", steps=4))
+    assert record["checkpoints"][-1]["stage"] == "student-teacher"
+
+
+def test_a_validation_set_too_large_for_the_time_is_sampled(train, monkeypatch):
+    monkeypatch.setattr(keeper, "WATCHED_IMAGES", 3)
+    run = train(time=1e-4)
+    assert record_of(run)["validation_images"] == 3
+    assert "on 3 validation images" in RunFolder(run.path).report.read_text()
+    assert mtdetr.evaluate().images == 8
+
+
+def test_a_pool_of_only_validation_copies_ends_with_the_supervised_teacher(train, shapes, workdir):
+    shutil.copy(shapes / "data" / "images" / "val-000.jpg", workdir / "renamed.jpg")
+    run = train(unlabeled=".")
+    assert "copy of a validation image" in record_of(run)["notes"][0]
+    assert run.ap == run.supervised_ap
+    assert train(unlabeled=".") == run
+
+
+def test_scoring_training_images_says_so(train, shapes, capfd):
+    mtdetr.evaluate(shapes / "data" / "train.json", train())
+    assert "trained on 24 of these" in capfd.readouterr().err
