@@ -8,5 +8,5 @@ from .pool.planning import plan as plan
 from .runtimes.loading import load as load
 from .runtimes.model import Model as Model
 from .training.evaluation import evaluate as evaluate
-from .training.job import Run as Run
-from .training.job import train as train
+from .training.train import Run as Run
+from .training.train import train as train

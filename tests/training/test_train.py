@@ -228,3 +228,9 @@ def test_a_pool_of_only_validation_copies_ends_with_the_supervised_teacher(train
 def test_scoring_training_images_says_so(train, shapes, capfd):
     mtdetr.evaluate(shapes / "data" / "train.json", train())
     assert "trained on 24 of these" in capfd.readouterr().err
+
+
+def test_fp16_skips_the_steps_that_overflow_and_then_learns(train):
+    run = train({"precision": "fp16"}, steps=40)
+    assert record_of(run)["notes"] == []
+    assert read_metrics(RunFolder(run.path))[-2]["gradient_norm"] > 0
