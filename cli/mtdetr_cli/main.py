@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mtdetr.errors import UserError
-from mtdetr_cli import demo, pools, training
+from mtdetr_cli import checking, demo, deployment, pools, training
 
 USER_MISTAKE, INTERRUPTED = 2, 130
 
@@ -18,10 +18,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(demo.demo)
-app.command()(training.check)
+app.command()(checking.check)
 app.command()(training.train)
 app.command("eval")(training.evaluate)
-app.command()(training.export)
+app.command()(deployment.export)
 app.command()(pools.pseudolabel)
 app.command()(pools.plan)
 app.command()(pools.review)

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 Data = Annotated[
-    str | None, Argument(metavar="DATA", help="A COCO file or a folder. Default: `data` in ./mtdetr.yaml, or ./data.")
+    str | None, Argument(metavar="DATA", help="A label file or a folder. Default: `data` in ./mtdetr.yaml, or ./data.")
 ]
 Pool = Annotated[str | None, Argument(metavar="POOL", help="A pool folder. Default: the newest pool.")]
 ModelName = Annotated[

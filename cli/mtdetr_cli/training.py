@@ -1,43 +1,12 @@
-"""`check`, `train`, `eval` and `export`: the commands that lead from labels to a model."""
+"""`train` and `eval`: the commands that lead from labels to a model."""
 
 import shlex
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 import mtdetr
-import mtdetr_export
 from mtdetr_cli.options import AsJson, Assignments, Data, Device, ModelName, RuntimeName, percent, show, table
-
-MAX_SKIPPED_LINES = 50
-
-
-def check(data: Data = None, as_json: AsJson = False) -> None:
-    """Say what was read: format, splits, images, boxes per class, and what was skipped."""
-    from mtdetr.settings import default_data, read_settings
-
-    dataset = mtdetr.read_dataset(data or default_data(read_settings()))
-    counts = {name: labels.box_counts(crowd=True) for name, labels in dataset.splits.items()}
-    splits = {name: {"images": len(dataset.splits[name].examples), "boxes": sum(counts[name])} for name in counts}
-    images, boxes = (sum(split[key] for split in splits.values()) for key in ("images", "boxes"))
-    per_class = {name: row for name, *row in zip(dataset.classes, *counts.values(), strict=True)}
-    crowd = boxes - sum(sum(labels.box_counts()) for labels in dataset.splits.values())
-    skipped = dataset.skipped
-    facts = {"format": dataset.format, "images": images, "boxes": boxes, "classes": dataset.classes, "splits": splits}
-    facts |= {"boxes_per_class": {name: sum(row) for name, row in per_class.items()}}
-    rows = [["images", *(split["images"] for split in splits.values())]]
-    rows += [[f"{name} boxes", *row] for name, row in per_class.items()]
-    show(
-        as_json,
-        facts | {"skipped": [asdict(item) for item in skipped]},
-        f"{dataset.source}: {dataset.format.upper()} format, {images} images, {boxes} boxes, {len(per_class)} classes.",
-        *table(["", *splits], rows),
-        *[f"{crowd} boxes are marked crowd or ignore: training and AP leave them out."] * (crowd > 0),
-        f"{len(skipped)} skipped:" if skipped else "Nothing was skipped.",
-        *(f"  {item.path}: {item.reason}" for item in skipped[:MAX_SKIPPED_LINES]),
-        *["  --json lists the rest."] * (len(skipped) > MAX_SKIPPED_LINES),
-    )
 
 
 def train(
@@ -109,7 +78,7 @@ def ap_line(run: "mtdetr.Run") -> str:
 
 def evaluate(
     data: Annotated[
-        str | None, Argument(metavar="DATA", help="A COCO file or a folder. Default: the run's validation images.")
+        str | None, Argument(metavar="DATA", help="A label file or a folder. Default: the run's validation images.")
     ] = None,
     model: ModelName = None,
     runtime: RuntimeName = None,
@@ -124,17 +93,3 @@ def evaluate(
         f"AP {percent(result.ap)}, AP50 {percent(result.ap50)}, on {result.images} images.",
         *table(["class", "AP"], [[name, percent(ap)] for name, ap in result.per_class.items()]),
     )
-
-
-def export(
-    model: ModelName = None,
-    out: Annotated[str | None, Option(metavar="FILE", help="Default: exports/teacher.onnx in the run.")] = None,
-    images: Annotated[str | None, Option(metavar="IMAGES", help="Verify on these. Default: the run's samples.")] = None,
-    trt: Annotated[bool, Option("--trt", hidden=True)] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write the teacher as ONNX, verify it against torch, and print its path."""
-    if trt:
-        raise mtdetr.UserError("This version builds no TensorRT engines. Leave out --trt to write the ONNX file.")
-    exported = mtdetr_export.export(model, out=out, images=images)
-    show(as_json, asdict(exported), str(exported.path))
