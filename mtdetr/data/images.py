@@ -1,8 +1,10 @@
 """Decoding: training and every runtime see an image through these functions."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mtdetr.errors import ImageError
 
-ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+"""`bytes` are an image file's contents."""
 
 MAX_PIXELS = 89_000_000
+MAX_BYTES = 1_000_000_000
 QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -28,8 +32,10 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
             yield source
-        elif isinstance(source, str | os.PathLike):
-            with Image.open(source) as image:
+        elif isinstance(source, str | os.PathLike | bytes):
+            if (len(source) if isinstance(source, bytes) else Path(source).stat().st_size) > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES // 10**6:,} MB")
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 yield image

@@ -22,8 +22,9 @@ STORED = {
 
 
 def assert_is_upright(path):
-    assert upright_size(path) == (48, 32)
-    assert np.abs(np.asarray(read_image(path), int) - UPRIGHT[..., None]).mean() < 3
+    for source in (path, path.read_bytes()):
+        assert upright_size(source) == (48, 32)
+        assert np.abs(np.asarray(read_image(source), int) - UPRIGHT[..., None]).mean() < 3
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
@@ -53,6 +54,8 @@ def test_unusable_images_say_why(tmp_path):
         (tmp_path / "text.jpg", "not an image"),
         (tmp_path / "gone.jpg", "No such file"),
         (tmp_path / "huge.png", "more than 89,000,000 pixels"),
+        ((tmp_path / "huge.png").read_bytes(), "more than 89,000,000 pixels"),
+        (b"", "given as bytes: not an image"),
         (np.zeros((3, 20, 20), np.uint8), "height x width x 3"),
     ]:
         with pytest.raises(ImageError, match=reason):
