@@ -7,6 +7,8 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from mtdetr.text import printable, printable_lines
+
 # No markup, emoji codes or highlighting: class and file names are shown as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -14,7 +16,7 @@ SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(message: str) -> None:
-    console.print(message)
+    console.print(printable_lines(message))
 
 
 class Bar:
@@ -22,7 +24,7 @@ class Bar:
 
     def __init__(self, display: Progress, title: str, total: float, unit: str, completed: float) -> None:
         self._display = display
-        self._task = display.add_task(title, total=total, status="")
+        self._task = display.add_task(printable(title), total=total, status="")
         display.tasks[0].completed = completed
         self._unit = unit
         self._count = 0
@@ -32,7 +34,7 @@ class Bar:
         """Counts `count` more units. Pass `completed` when the total is not in those units."""
         self._count += count
         now = monotonic()
-        status = f"{self._count / max(now - self._started, 1e-9):.1f} {self._unit}/s {note}".strip()
+        status = f"{self._count / max(now - self._started, 1e-9):.1f} {self._unit}/s {printable(note)}".strip()
         self._display.update(self._task, advance=count, completed=completed, status=status)
         if not console.is_terminal and now - self._logged > SECONDS_BETWEEN_LOG_LINES:
             self._logged = now

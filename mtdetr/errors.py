@@ -2,12 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from mtdetr.text import printable_lines
+
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
 class UserError(Exception):
     """The message names the cause and the fix, in one or two lines."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class ImageError(UserError):
@@ -17,6 +22,10 @@ class ImageError(UserError):
         super().__init__(f"Can't read the image {source}: {reason}.")
         self.source = source
         self.reason = reason
+
+    def __reduce__(self) -> tuple[type["ImageError"], tuple[str, str]]:
+        """So that it can be sent back from a worker process."""
+        return type(self), (self.source, self.reason)
 
 
 def first_problem(error: "ValidationError") -> str:
