@@ -1,51 +1,48 @@
 """Reads and writes one COCO label file."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from math import nan
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+import msgspec
 
-from mtdetr.data.images import upright_size
-from mtdetr.data.labels import Example, LabelSet, Skipped
+from mtdetr.data.formats.coco_images import find_images
+from mtdetr.data.formats.collector import EMPTY, Box, Collector
+from mtdetr.data.labels import Fault, LabelSet
 from mtdetr.data.listing import absolute
-from mtdetr.errors import ImageError, UserError, first_problem
-from mtdetr.files import write_text
+from mtdetr.errors import UserError
+from mtdetr.files import replacing
+from mtdetr.text import counted
 
-ASPECT_TOLERANCE = 0.02
-
-
-class Entry(BaseModel):
-    # Tools write the same id as 7 in one list and "7" in another.
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+# Tools write the same id as 7 in one list and "7" in another, so these are compared as text.
+Text = str | int | float
 
 
-class Category(Entry):
+class Category(msgspec.Struct):
     id: int
-    name: str
-    supercategory: str | None = None
+    name: Text
+    supercategory: Text | None = None
 
 
-class ImageEntry(Entry):
-    id: str
-    file_name: str
+class ImageEntry(msgspec.Struct, gc=False):
+    id: Text
+    file_name: Text
     width: float | None = None
     height: float | None = None
 
 
-class Annotation(Entry):
-    image_id: str
-    category_id: int
-    bbox: list[float | None] | None = None
-    iscrowd: bool | None = False
-    ignore: bool | None = False
+class Annotation(msgspec.Struct, gc=False):
+    image_id: Text
+    category_id: int | None = None
+    bbox: tuple[float | None, ...] | None = None
+    iscrowd: bool | float | str | None = False
+    ignore: bool | float | str | None = False
 
 
-class CocoFile(Entry):
+class CocoFile(msgspec.Struct):
     images: list[ImageEntry]
     categories: list[Category]
     annotations: list[Annotation]
@@ -54,129 +51,122 @@ class CocoFile(Entry):
 def read_json(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
-    except ValueError as error:
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. Name a label file, saved as UTF-8, or its folder.") from None
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not valid JSON ({error}). Export the labels again in COCO format.") from None
 
 
-def _real_categories(coco: CocoFile) -> list[Category]:
-    """Without the unused category 0 that Roboflow adds as the parent of the others."""
-    used = {annotation.category_id for annotation in coco.annotations}
-    parents = {category.supercategory for category in coco.categories if category.id != 0}
-    real = [category for category in coco.categories if category.id != 0 or 0 in used or category.name not in parents]
-    return sorted(real, key=lambda category: category.id)
-
-
-def _image_folders(file: Path) -> list[Path]:
-    """Where tools put the images of a label file, likeliest first."""
-    split = re.sub(r"^instances_|[-_.]?(annotations?|labels?|coco)[-_.]?", "", file.stem)
-    roots = [file.parent, file.parent.parent] if file.parent.name.lower() == "annotations" else [file.parent]
-    folders = [root / below for root in roots for below in (split, f"images/{split}", "", "images", "data")]
-    return [folder for folder in folders if folder.is_dir()]
-
-
-def _candidates(name: str, folders: list[Path]) -> Iterator[Path]:
-    """The name as written, then ever shorter ends of it, since it may be a path on another machine."""
-    yield from (folder / name for folder in folders)
-    foreign = PureWindowsPath(name)
-    parts = foreign.parts[bool(foreign.anchor) :]
-    for start in range(len(parts)):
-        yield from (folder.joinpath(*parts[start:]) for folder in folders)
-
-
-def _example(
-    entry: ImageEntry, path: Path, annotations: list[Annotation], index_of: dict[int, int], skipped: list[Skipped]
-) -> Example:
-    width, height = upright_size(path)
-    said_width, said_height = entry.width or width, entry.height or height
-    scale_x, scale_y = width / said_width, height / said_height
-    if abs(scale_x / scale_y - 1) > ASPECT_TOLERANCE:
-        swapped = (said_width, said_height) == (height, width)
-        cause = "they were probably made before its EXIF rotation" if swapped else "it was cropped or stretched since"
-        raise ImageError(
-            str(path), f"it is {width}x{height} but its labels say {said_width:g}x{said_height:g}: {cause}"
-        )
-    rows = []
-    for annotation in annotations:
-        box = np.array(annotation.bbox or [], np.float64)
-        if annotation.category_id not in index_of:
-            problem = f"has category id {annotation.category_id}, which the file does not declare"
-        elif len(box) != 4 or not np.isfinite(box).all():
-            problem = "is not four numbers"
-        elif min(box[2:]) <= 0:
-            problem = "has no area"
-        else:
-            x0, x1 = (min(max(x * scale_x, 0), width) for x in (box[0], box[0] + box[2]))
-            y0, y1 = (min(max(y * scale_y, 0), height) for y in (box[1], box[1] + box[3]))
-            if x1 > x0 and y1 > y0:
-                crowd = bool(annotation.iscrowd or annotation.ignore)
-                rows.append((x0, y0, x1, y1, index_of[annotation.category_id], crowd))
-                continue
-            problem = "lies outside the image"
-        skipped.append(Skipped(str(path), f"the box {annotation.bbox} {problem}"))
-    table = np.array(rows, np.float32).reshape(-1, 6)
-    return Example(path, width, height, table[:, :4], table[:, 4].astype(np.int64), table[:, 5].astype(bool))
-
-
-def read_coco(file: Path, content: Any) -> LabelSet:
-    """`content` is the file's parsed JSON. Whatever can't be used is listed in the result's `skipped`."""
+def load_coco(file: Path) -> Any:
+    """The content for `read_coco`. Most of a large file is polygons, which are passed over unparsed."""
     try:
-        coco = CocoFile.model_validate(content)
-    except ValidationError as error:
-        raise UserError(f"{file} is not a COCO label file ({first_problem(error)}).") from None
-    for kind, ids in (("image", [i.id for i in coco.images]), ("category", [str(c.id) for c in coco.categories])):
-        if repeated := [key for key, count in Counter(ids).items() if count > 1]:
+        return msgspec.json.decode(file.read_bytes(), type=CocoFile, strict=False)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        # msgspec keeps to the standard. Python's json also reads what it writes (NaN), and what Windows saves.
+        return read_json(file)
+
+
+def is_coco(content: Any) -> bool:
+    return isinstance(content, CocoFile) or (isinstance(content, dict) and {"images", "annotations"} <= content.keys())
+
+
+def _validated(file: Path, content: Any) -> CocoFile:
+    try:
+        coco = msgspec.convert(content, CocoFile, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{file} is not a COCO label file ({error}). Export the labels as COCO, VOC or YOLO.") from None
+    for kind, entries in (("image", coco.images), ("category", coco.categories)):
+        if repeated := [key for key, count in Counter(str(entry.id) for entry in entries).items() if count > 1]:
             raise UserError(
                 f"{file} uses the {kind} id {repeated[0]} twice, so its boxes are ambiguous. Renumber them."
             )
+    return coco
 
-    categories = _real_categories(coco)
-    id_of: dict[str, int] = {}
-    for category in categories:
-        id_of.setdefault(category.name, category.id)
-    position = {name: index for index, name in enumerate(id_of)}
-    index_of = {category.id: position[category.name] for category in categories}
-    annotations = defaultdict(list)
-    for annotation in coco.annotations:
-        annotations[annotation.image_id].append(annotation)
 
-    folders = _image_folders(absolute(file))
-    examples: list[Example] = []
-    skipped: list[Skipped] = []
-    listed: dict[Path, ImageEntry] = {}
-    for entry in coco.images:
-        own = annotations.pop(entry.id, [])
-        path = next((path for path in _candidates(entry.file_name, folders) if path.is_file()), None)
-        if path is None:
-            skipped.append(Skipped(entry.file_name, f"the image was not found beside {file.name} or in images/"))
+def _real_categories(coco: CocoFile) -> dict[int, str]:
+    """Without the unused category 0 that Roboflow adds as the parent of the others."""
+    names = {category.id: str(category.name) for category in coco.categories}
+    parents = {str(each.supercategory) for each in coco.categories if each.id != 0 and each.supercategory is not None}
+    if names.get(0) in parents and all(annotation.category_id != 0 for annotation in coco.annotations):
+        del names[0]
+    return names
+
+
+def _is_set(flag: bool | float | str | None) -> bool:
+    return flag.lower() in ("1", "true", "t", "yes", "y", "on") if isinstance(flag, str) else bool(flag)
+
+
+def _boxes(annotations: list[Annotation], names: dict[int, str], path: Path, collector: Collector) -> Iterator[Box]:
+    for annotation in annotations:
+        written = annotation.bbox and [nan if value is None else value for value in annotation.bbox]
+        if annotation.category_id not in names:
+            reason = f"the box {written} has category id {annotation.category_id}, which the file does not declare"
+            collector.skip(path, reason, Fault.UNKNOWN_CLASS)
             continue
-        if (first := listed.setdefault(absolute(path), entry)) is not entry:
+        corners = None
+        if written and len(written) == 4:
+            x, y, width, height = written
+            corners = x, y, x + width, y + height
+        yield names[annotation.category_id], corners, _is_set(annotation.iscrowd) or _is_set(annotation.ignore), written
+
+
+def _located(file: Path, images: list[ImageEntry], collector: Collector) -> dict[Path, ImageEntry]:
+    listed: dict[Path, ImageEntry] = {}
+    for entry, path in zip(images, find_images(absolute(file), [str(each.file_name) for each in images]), strict=True):
+        if path is None:
+            reason = f"the image was not found beside {file.name} or in images/"
+            collector.skip(str(entry.file_name), reason, Fault.MISSING_IMAGE)
+        elif (first := listed.setdefault(collector.absolute(path), entry)) is not entry:
             raise UserError(
                 f"In {file}, image {first.id} ({first.file_name}) and image {entry.id} ({entry.file_name}) are both "
                 f"{path}, so its boxes are ambiguous. Merge the two entries, or correct their names."
             )
-        try:
-            examples.append(_example(entry, absolute(path), own, index_of, skipped))
-        except ImageError as error:
-            skipped.append(Skipped(error.source, error.reason))
-    for image_id, orphans in annotations.items():
-        skipped.append(Skipped(str(file), f"{len(orphans)} boxes belong to image id {image_id}, which is not listed"))
-    return LabelSet(tuple(id_of), tuple(id_of.values()), examples, skipped)
+    return listed
+
+
+def read_coco(file: Path, content: Any = None) -> LabelSet:
+    """`content` is the file's JSON, if it is parsed already. What can't be used is listed in the result's `skipped`."""
+    coco = _validated(file, load_coco(file) if content is None else content)
+    names = _real_categories(coco)
+    collector = Collector(names)
+    annotations = defaultdict(list)
+    for annotation in coco.annotations:
+        annotations[str(annotation.image_id)].append(annotation)
+    listed = _located(file, coco.images, collector)
+    for (path, entry), size in zip(listed.items(), collector.measure(list(listed)), strict=True):
+        if size:
+            own = annotations.get(str(entry.id), [])
+            if not own:
+                collector.note(EMPTY, path)
+            collector.add(path, size, (entry.width, entry.height), _boxes(own, names, path, collector), path)
+    ids = {str(entry.id) for entry in coco.images}
+    for image_id in (image_id for image_id in annotations if image_id not in ids):
+        reason = f"image id {image_id} is not listed, but has {counted(len(annotations[image_id]), 'box', 'boxes')}"
+        collector.skip(file, reason, Fault.MISSING_IMAGE)
+    return collector.finish(file)
+
+
+def _annotations(labels: LabelSet) -> Iterator[bytes]:
+    number = 0
+    for image_id, example in enumerate(labels.examples, 1):
+        columns = example.boxes.tolist(), example.labels.tolist(), example.crowd.tolist()
+        for (x0, y0, x1, y1), label, crowd in zip(*columns, strict=True):
+            number += 1
+            box = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0), "iscrowd": int(crowd)}
+            entry = {"id": number, "image_id": image_id, "category_id": int(labels.category_ids[label]), **box}
+            yield b", " * (number > 1) + msgspec.json.encode(entry)
 
 
 def write_coco(labels: LabelSet, file: Path) -> None:
     """With the user's own category ids. Images are named by their paths as they stand."""
-    images, annotations = [], []
-    for number, example in enumerate(labels.examples, 1):
-        images.append({"id": number, "file_name": str(example.path), "width": example.width, "height": example.height})
-        for (x0, y0, x1, y1), label, crowd in zip(example.boxes.tolist(), example.labels, example.crowd, strict=True):
-            box = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0), "iscrowd": int(crowd)}
-            annotations.append({"image_id": number, "category_id": labels.category_ids[label], **box})
-    content = {
-        "info": {},
-        "images": images,
-        "annotations": [{"id": number, **entry} for number, entry in enumerate(annotations, 1)],
-        "categories": [
-            {"id": id_, "name": name} for id_, name in zip(labels.category_ids, labels.classes, strict=True)
-        ],
-    }
-    write_text(file, json.dumps(content))
+    images = [
+        {"id": number, "file_name": str(example.path), "width": example.width, "height": example.height}
+        for number, example in enumerate(labels.examples, 1)
+    ]
+    categories = [{"id": id_, "name": name} for id_, name in zip(labels.category_ids, labels.classes, strict=True)]
+    head = json.dumps({"info": {}, "images": images, "categories": categories}).removesuffix("}")
+    # The boxes are streamed: as objects, those of a large data set would take several times its memory.
+    with replacing(file) as partial, partial.open("wb") as stream:
+        stream.write(f'{head}, "annotations": ['.encode())
+        stream.writelines(_annotations(labels))
+        stream.write(b"]}")

@@ -1,32 +1,30 @@
-"""Finds the label files that DATA stands for, and which split each is."""
+"""Finds the labels that DATA stands for, whatever their format."""
 
 import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mtdetr.data.coco import read_coco, read_json
-from mtdetr.data.labels import LabelSet, Skipped
+from mtdetr.data.coco import read_coco
+from mtdetr.data.formats import per_image, voc, yolo
+from mtdetr.data.formats.coco_folder import read_coco_files, top_files, unlisted_images
+from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, folded, is_image, split_of
+from mtdetr.data.formats.per_image import Found
+from mtdetr.data.formats.tree import Tree, normal
+from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, NAMES_FILE, read_description
+from mtdetr.data.labels import LabelSet, Note, Skipped
 from mtdetr.errors import UserError
 
-SPLITS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-UNNAMED = "all"
-OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+__all__ = ["UNNAMED", "Dataset", "read_dataset"]
+
+ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+EXPORT_AGAIN = "Export the labels as COCO, Pascal VOC or YOLO."
 
 
 @dataclass(frozen=True)
 class Dataset:
     source: Path
     format: str
+    """coco, voc or yolo."""
     splits: dict[str, LabelSet]
     """All share one list of classes."""
 
@@ -38,50 +36,121 @@ class Dataset:
     def skipped(self) -> list[Skipped]:
         return [item for labels in self.splits.values() for item in labels.skipped]
 
+    @property
+    def notes(self) -> list[Note]:
+        """Each once, with the files of all splits."""
+        paths: dict[str, list[Path]] = {}
+        for note in (note for labels in self.splits.values() for note in labels.notes):
+            paths.setdefault(note.text, []).extend(note.paths)
+        return [Note(text, concerned) for text, concerned in paths.items()]
+
     def split(self, *names: str) -> LabelSet:
         """The first of `names` that exists, or else the only split. It is never empty."""
         found = [name for name in names if name in self.splits] or list(self.splits) * (len(self.splits) == 1)
         if not found:
-            raise UserError(f"{self.source} has no {names[0]} split, only {' and '.join(self.splits)}. Name one file.")
+            raise UserError(
+                f"{self.source} has no {names[0]} split, only {' and '.join(self.splits)}. "
+                "Name the file, list or folder of one."
+            )
         labels = self.splits[found[0]]
         if not any(labels.box_counts()):
+            where = f" in its {found[0]} split" if len(self.splits) > 1 else ""
             first = f" {labels.skipped[0].path}: {labels.skipped[0].reason}." if labels.skipped else ""
-            raise UserError(f"{self.source} has no usable boxes.{first} `mtdetr check` shows what was read.")
+            raise UserError(f"{self.source} has no usable boxes{where}.{first} `mtdetr check` shows what was read.")
         return labels
 
 
-def _split_of(file: Path) -> str:
-    words = re.findall("[a-z]+", file.as_posix().lower())
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), UNNAMED)
+def _read_file(file: Path) -> Found:
+    suffix = file.suffix.lower()
+    if suffix in DESCRIPTION_SUFFIXES:
+        return per_image.read_described(read_description(normal(file), stay=False), Tree())
+    if NAMES_FILE.fullmatch(file.name) and (found := per_image.read_folder(normal(file.parent), Tree(), "yolo")):
+        return found
+    if suffix == ".xml":
+        if problem := voc.problem_with(file):
+            raise UserError(f"{file} can't be read: {problem}. {EXPORT_AGAIN}")
+        return per_image.read_label(normal(file), "voc")
+    if suffix == ".txt":
+        return per_image.read_label(normal(file), "yolo") if yolo.has_rows(file) else per_image.read_list(normal(file))
+    if suffix in ARCHIVES:
+        raise UserError(f"{file} is an archive. Unpack it, and name the folder.")
+    if suffix == ".csv" or is_image(file.name):
+        raise UserError(f"{file} is not a COCO, Pascal VOC or YOLO label file. Name one, or the data set's folder.")
+    return "coco", {split_of(file.name): read_coco(file)}
 
 
-def _label_files(folder: Path) -> list[Path]:
-    files = sorted(file for pattern in ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]") for file in folder.glob(pattern))
-    visible = [file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts)]
-    return [file for file in visible if not file.name.startswith(OTHER_COCO_TASKS)]
+def _advice(tree: Tree, folder: Path) -> str:
+    """For a folder in which no labels were found."""
+    for file in tree.find(".json", ".xml", *ARCHIVES, within=folder):
+        if file.name.startswith("person_keypoints_"):
+            return f"Name {file} to use the boxes in it."
+        if file.suffix.lower() in ARCHIVES:
+            return f"Unpack {file.name}, if they are in there."
+        if file.suffix.lower() == ".xml" and (problem := voc.problem_with(file)):
+            return f"As for {file.name}, {problem}. {EXPORT_AGAIN}"
+    return EXPORT_AGAIN
+
+
+def _read_folder(path: Path, notes: list[Note]) -> Found:
+    """COCO comes first, then a YOLO description, then whatever label files there are."""
+    folder, tree = normal(path), Tree()
+    tree.add(folder)
+    broken: list[UserError] = []
+    found: Found | None
+    if splits := read_coco_files(path, top_files(path), broken):
+        found = "coco", splits
+    elif description := per_image.description_in(tree, folder):
+        found = per_image.read_described(description, tree, folder)
+    elif not (found := per_image.read_folder(folder, tree)):
+        splits = read_coco_files(folder, tree.find(".json", within=folder), broken)
+        found = ("coco", splits) if splits else None
+    # Among COCO files, a broken one may well be a split.
+    if broken and (found is None or found[0] == "coco"):
+        raise broken[0]
+    if found is None:
+        raise UserError(f"There are no labels that can be read in {path}. {_advice(tree, folder)}")
+    for other in (name for name in per_image.formats_in(tree, folder) if name != found[0]):
+        notes.append(
+            Note(f"There are {other.upper()} labels too, which are read only if you name their file or folder")
+        )
+    return found
+
+
+def _without_repeats(splits: dict[str, LabelSet], notes: list[Note]) -> dict[str, LabelSet]:
+    """YOLO insists on a `val`, so people give it their training images again."""
+    kept: dict[str, LabelSet] = {}
+    for name, labels in splits.items():
+        twins = [other for other in kept if labels.examples and len(kept[other].examples) == len(labels.examples)]
+        if twin := next((other for other in twins if kept[other].paths() == labels.paths()), None):
+            notes.append(Note(f"The {name} split is left out, since it has the very images of the {twin} split"))
+        else:
+            kept[name] = labels
+    return kept
+
+
+def _lookalike_classes(classes: tuple[str, ...]) -> list[Note]:
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        spellings.setdefault(folded(name).strip(), []).append(repr(name))
+    return [Note(f"{' and '.join(names)} are separate classes") for names in spellings.values() if len(names) > 1]
 
 
 def read_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """A COCO file, or a folder with one for each split."""
+    """COCO, Pascal VOC or YOLO labels, from their folder or from one of their files."""
     path = Path(source).expanduser()
     if not path.exists():
-        raise UserError(f"{path} does not exist. Name a COCO label file, or a folder that holds one.")
-    splits: dict[str, LabelSet] = {}
-    files: dict[str, Path] = {}
-    for file in _label_files(path) if path.is_dir() else [path]:
-        content = read_json(file)
-        if file != path and not (isinstance(content, dict) and "images" in content and "annotations" in content):
-            continue
-        name = _split_of(Path(file.name) if file == path else file.relative_to(path))
-        if files.setdefault(name, file) != file:
-            raise UserError(f"Both {files[name]} and {file} look like the same split. Name the one to use.")
-        splits[name] = read_coco(file, content)
-    if not splits:
-        raise UserError(f"There is no COCO label file in {path}. Export the labels in COCO format, as a .json file.")
-
-    splits = {name: splits[name] for name in ("train", UNNAMED, "val", "test") if name in splits}
+        raise UserError(f"{path} does not exist. Name a folder of COCO, Pascal VOC or YOLO labels, or a label file.")
+    notes: list[Note] = []
+    name, splits = _read_folder(path, notes) if path.is_dir() else _read_file(path)
+    splits = {split: splits[split] for split in SPLIT_ORDER if split in splits}
+    if name == "coco":
+        notes += unlisted_images(splits.values())
+    else:
+        splits = _without_repeats(splits, notes)
     shared = LabelSet((), (), [])
     for labels in splits.values():
         shared = labels.with_classes(shared.classes, shared.category_ids)
-    aligned = {name: labels.with_classes(shared.classes, shared.category_ids) for name, labels in splits.items()}
-    return Dataset(path, "coco", aligned)
+    aligned = {split: labels.with_classes(shared.classes, shared.category_ids) for split, labels in splits.items()}
+    first, labels = next(iter(aligned.items()))
+    aligned[first] = replace(labels, notes=[*notes, *_lookalike_classes(shared.classes), *labels.notes])
+    return Dataset(path, name, aligned)

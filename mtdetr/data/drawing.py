@@ -2,12 +2,14 @@
 
 import colorsys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from mtdetr.data.images import read_image
-from mtdetr.model.result import Result
+
+if TYPE_CHECKING:  # it imports torch, which `check` does without
+    from mtdetr.model.result import Result
 
 TILE_SIDE = 480
 GAP = 6
@@ -36,7 +38,7 @@ def draw_boxes(image: Image.Image, boxes: Any, labels: Sequence[int], captions: 
     return tile
 
 
-def draw_result(result: Result) -> Image.Image:
+def draw_result(result: "Result") -> Image.Image:
     assert result.path is not None
     found = result.detections()
     captions = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]

@@ -1,0 +1,161 @@
+"""What YOLO keeps outside its label files: class names and splits, in Ultralytics' and in Darknet's files."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from mtdetr.data.formats.naming import SPLITS, parts_of, split_of, suffix_of
+from mtdetr.data.formats.tree import decoded, listing, normal, read_lines, read_text, surroundings
+from mtdetr.data.labels import Skipped
+from mtdetr.errors import UserError
+
+DESCRIPTION_SUFFIXES = (".yaml", ".yml", ".data")
+USUAL_STEMS = ("data", "dataset", "obj")
+NAMES_FILE = re.compile(
+    r"notes\.json|.*\.(names|labels)|(_|predefined_)?(classes|labels|(class_?)?names|(class|label)_?list)\.txt",
+    re.IGNORECASE,
+)
+NOTHING = ("", "null", "none", "~")
+
+
+@dataclass
+class Description:
+    file: Path
+    names: dict[int, str] | None = None
+    keypoint_numbers: int = 0
+    """How many follow the box in each row of a pose data set."""
+    sources: dict[str, list[Path]] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+class _Category(msgspec.Struct):
+    id: int
+    name: str
+
+
+class _Notes(msgspec.Struct):
+    categories: list[_Category]
+
+
+def read_names(file: Path) -> dict[int, str]:
+    """One name on each line, or Label Studio's notes.json."""
+    if suffix_of(file.name) != ".json":
+        return dict(enumerate(read_lines(file)))
+    with suppress(msgspec.DecodeError):
+        return {entry.id: entry.name for entry in msgspec.json.decode(read_text(file), type=_Notes).categories}
+    return {}
+
+
+def names_near(folders: list[Path], files: dict[Path, list[str]]) -> tuple[dict[int, str], Path] | None:
+    """From the first of `folders` that has a file of names. `files` spares listing those that it has."""
+    for folder in folders:
+        names = files[folder] if folder in files else listing(folder)[0]
+        found = {folder / name: read_names(folder / name) for name in names if NAMES_FILE.fullmatch(name)}
+        found = {file: names for file, names in found.items() if names}
+        # Label Studio's classes.txt is out of step with the rows if the user gave the classes ids.
+        best = [file for file in found if file.name == "notes.json"] or list(found)
+        best = [file for file in best if file.stem.lower() in ("classes", "obj")] or best
+        if different := [file for file in best if found[file] != found[best[0]]]:
+            raise UserError(f"{best[0]} and {different[0]} give different class names. Remove the one that is wrong.")
+        if best:
+            return found[best[0]], best[0]
+    return None
+
+
+def is_description(file: Path) -> bool:
+    """By its keys alone, so that a broken one is reported and not passed over. A model's YAML has only `nc`."""
+    if suffix_of(file.name) not in DESCRIPTION_SUFFIXES or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        text = decoded(stream.read(1 << 20), "replace")
+    keys = set(re.findall(r"""(?:^\s*|[{,]\s*)["']?(\w+)["']?\s*[:=]""", text, re.MULTILINE))
+    return "names" in keys or ("nc" in keys and bool(keys & SPLITS.keys()))
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    if suffix_of(file.name) == ".data":
+        return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in read_lines(file))}
+    try:
+        # Everything stays text: classes are called no, on and 007, too.
+        settings = yaml.load(read_text(file), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{file} does not describe a YOLO data set. It needs `names:` and `train:`.")
+    return settings
+
+
+def _places(written: str, root: str, folder: Path, stay: bool) -> Iterator[Path]:
+    """Where an entry may lead, likeliest first. The file was often written on another machine, or elsewhere on this."""
+    written, root = written.replace("\\", "/"), root.replace("\\", "/")
+    inside = folder.joinpath(*parts_of(written))
+    # Roboflow writes ../train/images for the folder beside the file. A copied folder still names its original.
+    if (written.startswith("../") and not root) or (stay and not normal(folder / root).is_relative_to(folder)):
+        yield inside
+    yield folder / Path(root).expanduser() / Path(written).expanduser()
+    parts = parts_of(written) if re.match(r"/|[A-Za-z]:", written) else [*parts_of(root), *parts_of(written)]
+    ends = [Path(*parts[start:]) for start in range(len(parts))]
+    ends = [end for end in ends if split_of(Path(*end.parts[-2:])) == split_of("/".join(parts[-2:]))]
+    yield from (folder / end for end in ends)
+    yield from (base / root / written for base in (folder.parent, Path.cwd()) if root or suffix_of(written))
+    yield from (base / end for base in surroundings(folder)[1:] for end in ends)
+
+
+def _locate(written: str, root: str, folder: Path, stay: bool) -> Path | None:
+    for place in _places(written, root, folder, stay):
+        with suppress(OSError):  # /root/data from a notebook, say
+            if place.exists():
+                return normal(place)
+    return None
+
+
+def _names(settings: dict[str, Any], file: Path) -> dict[int, str] | None:
+    names, count = settings.get("names") or None, settings.get("nc") or None
+    if isinstance(names, str):
+        found = _locate(names, "", file.parent, stay=True)
+        return read_names(found) if found and found.is_file() else None
+    if isinstance(names, list) and all(isinstance(entry, dict) for entry in names):  # "- 0: cat"
+        names = {key: name for entry in names for key, name in entry.items()}
+    numbered = names if isinstance(names, dict) else {str(index): name for index, name in enumerate(names or [])}
+    if not all(key.isdecimal() and isinstance(name, str) for key, name in numbered.items()):
+        raise UserError(f"`names` in {file} must be a list of class names, or have lines such as `0: cat`.")
+    if numbered and count and count != str(len(numbered)):
+        raise UserError(f"{file} has nc: {count} but {len(numbered)} names, so some class is misnamed. Correct either.")
+    return {int(key): name for key, name in numbered.items()} or None
+
+
+def read_description(file: Path, *, stay: bool) -> Description:
+    """With `stay`, what lies in the file's own folder wins over a `path` that leads out of it."""
+    settings = _settings(file)
+    description = Description(file, _names(settings, file))
+    match settings.get("kpt_shape"):
+        case [str(points), str(numbers)] if points.isdecimal() and numbers.isdecimal():
+            description.keypoint_numbers = int(points) * int(numbers)
+    root = "" if str(settings.get("path", "")).lower() in NOTHING else str(settings["path"])
+    for key, value in settings.items():
+        for written in map(str, value if isinstance(value, list) else [value]) if key.lower() in SPLITS else ():
+            if written.lower() in NOTHING:
+                continue
+            if found := _locate(written, root, file.parent, stay):
+                description.sources.setdefault(SPLITS[key.lower()], []).append(found)
+            else:
+                description.skipped.append(Skipped(str(file), f"its `{key}` is {written}, which was not found"))
+    return description
+
+
+def choose_description(files: list[Path]) -> Description | None:
+    """The one nearest to the top, among those whose images exist if there are any."""
+    found = [read_description(file, stay=True) for file in files if is_description(file)]
+    found = [description for description in found if description.sources] or found
+    found = [each for each in found if len(each.file.parts) == min(len(other.file.parts) for other in found)]
+    found = [description for description in found if description.file.stem.lower() in USUAL_STEMS] or found
+    for other in found[1:]:
+        if (other.names, other.sources) != (found[0].names, found[0].sources):
+            raise UserError(f"Both {found[0].file} and {other.file} describe a YOLO data set. Name the one to use.")
+    return found[0] if found else None
