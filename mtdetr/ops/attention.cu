@@ -11,6 +11,7 @@
 //   HEADS, CHANNELS, LEVELS, POINTS    H, C, L and P
 //   LANES, THREADS, HEADS_PER_BLOCK    the launch geometry
 //   LEVEL_PARAMETERS, LEVEL_TABLE      each Level's fields as kernel parameters, and those as an array initialiser
+//   PLUGIN                             1 for TensorRT's entry point alone, 0 for torch's four
 
 static_assert(LANES == 4, "the shuffles are written for teams of four");
 
@@ -365,10 +366,8 @@ __device__ inline void add_samples(const Number* value, const Level* levels, int
 }
 #endif
 
-extern "C" __global__ __launch_bounds__(THREADS) void forward(
-    const Number* __restrict__ value, const Number* __restrict__ offsets, const Number* __restrict__ logits,
-    const float4* __restrict__ references, Number* __restrict__ output, int tokens, int queries, LEVEL_PARAMETERS) {
-  const Level levels[] = LEVEL_TABLE;
+__device__ inline void attend(const Number* value, const Number* offsets, const Number* logits,
+                              const float4* references, Number* output, int tokens, int queries, const Level* levels) {
   const Work work(offsets, logits, references, queries);
   value += work.first_value(tokens);
   float total[SHARE] = {};
@@ -387,6 +386,30 @@ extern "C" __global__ __launch_bounds__(THREADS) void forward(
     }
   }
   if (work.live) store_share(output + work.row * CHANNELS, total);
+}
+
+#if PLUGIN
+// TensorRT passes a plugin its inputs, then its scalars, then its outputs. The levels' sizes follow from the image's,
+// and so arrive as a tensor: `shapes` is [L,2], heights and widths.
+extern "C" __global__ __launch_bounds__(THREADS) void plugin_forward(
+    const Number* __restrict__ value, const Number* __restrict__ offsets, const Number* __restrict__ logits,
+    const float4* __restrict__ references, const int* __restrict__ shapes, int tokens, int queries,
+    Number* __restrict__ output) {
+  Level levels[LEVELS];
+  int first_token = 0;
+#pragma unroll
+  for (int level = 0; level < LEVELS; level++) {
+    levels[level] = Level{shapes[2 * level], shapes[2 * level + 1], first_token, 0, 0};
+    first_token += levels[level].height * levels[level].width;
+  }
+  attend(value, offsets, logits, references, output, tokens, queries, levels);
+}
+#else
+extern "C" __global__ __launch_bounds__(THREADS) void forward(
+    const Number* __restrict__ value, const Number* __restrict__ offsets, const Number* __restrict__ logits,
+    const float4* __restrict__ references, Number* __restrict__ output, int tokens, int queries, LEVEL_PARAMETERS) {
+  const Level levels[] = LEVEL_TABLE;
+  attend(value, offsets, logits, references, output, tokens, queries, levels);
 }
 
 // ---- Backward ----
@@ -559,3 +582,4 @@ extern "C" __global__ __launch_bounds__(THREADS) void backward_gather(
     add_share_atomically(grad_value + (token * HEADS + head) * CHANNELS, 1.f, totals[corner]);
   }
 }
+#endif  // PLUGIN

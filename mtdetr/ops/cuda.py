@@ -3,6 +3,7 @@
 import threading
 import warnings
 from functools import cache
+from types import ModuleType
 
 import torch
 
@@ -10,7 +11,7 @@ from mtdetr.errors import UserError
 from mtdetr.ops import cuda_kernels, self_check
 from mtdetr.ops.arguments import Variant
 
-_OLDEST_ARCHITECTURE = 75
+OLDEST_ARCHITECTURE = 75
 _loading = threading.Lock()
 
 
@@ -30,17 +31,7 @@ def refuse_if_determinism_is_required() -> None:
     warnings.warn(message, stacklevel=2)
 
 
-@cache
-def _load(variant: Variant, device: torch.device) -> cuda_kernels.Kernels:
-    if variant.dtype not in cuda_kernels.DTYPES.values():
-        raise UserError(f"On a GPU, deformable attention takes float32, float16 or bfloat16, not {variant.dtype}.")
-    major, minor = torch.cuda.get_device_capability(device)
-    architecture = 10 * major + minor
-    if architecture < _OLDEST_ARCHITECTURE:
-        raise UserError(
-            f"{device} has compute capability {major}.{minor}, and deformable attention needs 7.5 or newer. "
-            "Use a newer GPU, or the CPU."
-        )
+def import_nvrtc() -> ModuleType:
     try:
         from mtdetr.ops import nvrtc
     except ImportError as error:
@@ -48,7 +39,21 @@ def _load(variant: Variant, device: torch.device) -> cuda_kernels.Kernels:
             f"Running on a GPU needs cuda-core, and a cuda-bindings that it accepts, for the CUDA version of torch "
             f"({torch.version.cuda}): {error}"
         ) from error
+    return nvrtc
 
+
+@cache
+def _load(variant: Variant, device: torch.device) -> cuda_kernels.Kernels:
+    if variant.dtype not in cuda_kernels.DTYPES.values():
+        raise UserError(f"On a GPU, deformable attention takes float32, float16 or bfloat16, not {variant.dtype}.")
+    major, minor = torch.cuda.get_device_capability(device)
+    architecture = 10 * major + minor
+    if architecture < OLDEST_ARCHITECTURE:
+        raise UserError(
+            f"{device} has compute capability {major}.{minor}, and deformable attention needs 7.5 or newer. "
+            "Use a newer GPU, or the CPU."
+        )
+    nvrtc = import_nvrtc()
     module = nvrtc.Module(nvrtc.cubin(cuda_kernels.source(variant), architecture), device.index)
     kernels = cuda_kernels.Kernels(module.launch)
     self_check.verify(kernels, variant, device)

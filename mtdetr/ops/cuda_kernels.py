@@ -6,7 +6,7 @@ Nothing here touches CUDA, so the same code drives the kernels on a GPU and, in 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from mtdetr.ops.arguments import Arguments, Gradients, Variant
 Launch = Callable[[str, int, int, Sequence[Tensor | int]], None]
 
 DTYPES = {"FLOAT32": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
+PLUGIN_KERNEL = "plugin_forward"
 
-_THREADS = 256
+THREADS = 256
 _LANES = 4
-_TEAMS = _THREADS // _LANES
+_TEAMS = THREADS // _LANES
 _SAMPLES_PER_LIST = 16
 
 
@@ -34,7 +35,7 @@ class _Level(NamedTuple):
     lists_per_cell: int
 
 
-def source(variant: Variant) -> str:
+def source(variant: Variant, *, plugin: bool = False) -> str:
     """attention.cu, specialised to one dtype and one count of heads, channels, levels and points."""
     names = [[f"{field}_{level}" for field in _Level._fields] for level in range(variant.levels)]
     macros = {
@@ -43,8 +44,9 @@ def source(variant: Variant) -> str:
         "CHANNELS": variant.channels,
         "LEVELS": variant.levels,
         "POINTS": variant.points,
+        "PLUGIN": int(plugin),
         "LANES": _LANES,
-        "THREADS": _THREADS,
+        "THREADS": THREADS,
         "HEADS_PER_BLOCK": _heads_per_block(variant.heads),
         # As parameters, the levels need no table on the device, and so no copy whenever the image size changes.
         "LEVEL_PARAMETERS": ", ".join(f"int {name}" for level in names for name in level),
@@ -65,7 +67,7 @@ class Kernels:
         plan = _plan(arguments)
         batch, queries, heads = arguments.offsets.shape[:3]
         output = arguments.value.new_empty(batch, queries, heads * arguments.value.shape[3])
-        self.launch("forward", plan.query_blocks, _THREADS, [*arguments.tensors, output, *plan.sizes])
+        self.launch("forward", plan.query_blocks, THREADS, [*arguments.tensors, output, *plan.sizes])
         return output
 
     def backward(self, arguments: Arguments, grad_output: Tensor) -> Gradients:
@@ -79,13 +81,13 @@ class Kernels:
         common = [*arguments.tensors, grad_output, grad_offsets, grad_logits, grad_references]
 
         if queries < value.shape[1]:  # a decoder: most lists would be empty, and visiting them costs more than it saves
-            self.launch("backward_scatter", plan.query_blocks, _THREADS, [*common, grad_value, *plan.sizes])
+            self.launch("backward_scatter", plan.query_blocks, THREADS, [*common, grad_value, *plan.sizes])
         else:
             firsts = value.new_full((batch, heads, plan.lists), -1, dtype=torch.int32)
             links = references.new_empty(batch, heads, queries, levels, points, 4)
             sizes = [plan.lists, *plan.sizes]
-            self.launch("backward_link", plan.query_blocks, _THREADS, [*common, firsts, links, *sizes])
-            self.launch("backward_gather", plan.list_blocks, _THREADS, [grad_output, firsts, links, grad_value, *sizes])
+            self.launch("backward_link", plan.query_blocks, THREADS, [*common, firsts, links, *sizes])
+            self.launch("backward_gather", plan.list_blocks, THREADS, [grad_output, firsts, links, grad_value, *sizes])
         return grad_value.to(value.dtype), grad_offsets, grad_logits, grad_references.sum(2, dtype=references.dtype)
 
 
@@ -107,8 +109,7 @@ def _plan(arguments: Arguments) -> _Plan:
         first_token += height * width
         lists += (height + 1) * (width + 1) * lists_per_cell
 
-    heads_per_block = _heads_per_block(heads)
-    query_blocks = batch * _divide_up(queries, _TEAMS // heads_per_block) * (heads // heads_per_block)
+    query_blocks = blocks_for(batch, queries, heads)
     list_blocks = batch * heads * _divide_up(lists, _TEAMS)
     # Within one image the kernels count in 32 bits, and they keep two flags beside a token's index.
     counts = tokens * max(heads * channels, 4), queries * levels * points, lists, query_blocks, list_blocks
@@ -117,9 +118,15 @@ def _plan(arguments: Arguments) -> _Plan:
     return _Plan(query_blocks, list_blocks, lists, sizes)
 
 
+def blocks_for(batch: Any, queries: Any, heads: int) -> Any:
+    """The grid that gives each (query, head) a team. The sizes are ints, or TensorRT's symbols for them."""
+    heads_per_block = _heads_per_block(heads)
+    return batch * _divide_up(queries, _TEAMS // heads_per_block) * (heads // heads_per_block)
+
+
 def _heads_per_block(heads: int) -> int:
     return 2 if heads % 2 == 0 else 1
 
 
-def _divide_up(total: int, size: int) -> int:
-    return -(-total // size)
+def _divide_up(total: Any, size: int) -> Any:
+    return (total + (size - 1)) // size

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 import torch
+from cuda.bindings import nvrtc as compiler
 from cuda.bindings.nvrtc import nvrtcVersion
 from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
 from torch import Tensor
@@ -32,6 +33,22 @@ def cubin(source: str, architecture: int) -> bytes:
         code = bytes(Program(source, "c++", ProgramOptions(**options)).compile("cubin").code)
         _write(path, code)
     return code
+
+
+def ptx(source: str, architecture: int) -> bytes:
+    """Assembly text for that architecture and every later one. Needs no GPU."""
+    # Not through cuda.core, which makes PTX only where there is a driver.
+    _, program = compiler.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        options = [f"--gpu-architecture=compute_{architecture}".encode(), b"--std=c++17"]
+        (status,) = compiler.nvrtcCompileProgram(program, len(options), options)
+        if status != compiler.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC can't compile for compute_{architecture}: {status.name}")
+        code = b" " * compiler.nvrtcGetPTXSize(program)[1]
+        compiler.nvrtcGetPTX(program, code)
+        return code.rstrip(b"\0")
+    finally:
+        compiler.nvrtcDestroyProgram(program)
 
 
 def _read(path: Path) -> bytes | None:

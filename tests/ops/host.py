@@ -17,7 +17,8 @@ class HostModule:
         # The sanitiser reports misaligned vector accesses, which a GPU faults on, and integer overflow.
         flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=undefined"]
         halves = "using namespace half;\n" if "#define FLOAT16 1" in source else ""
-        exports = "".join(f"EXPORT_KERNEL({name})\n" for name in re.findall(r"__global__ .* void (\w+)\(", source))
+        active = subprocess.check_output(["g++", "-E", "-x", "c++", "-"], input=source, text=True)
+        exports = "".join(f"EXPORT_KERNEL({name})\n" for name in re.findall(r"__global__ .* void (\w+)\(", active))
         (folder / "kernels.cpp").write_text(halves + source + exports)
         shim = Path(__file__).with_name("warp.h")
         subprocess.run(["g++", *flags, "-include", shim, "kernels.cpp", "-o", "kernels.so"], cwd=folder, check=True)
