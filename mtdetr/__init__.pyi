@@ -7,6 +7,7 @@ from .pool.labelling import pseudolabel as pseudolabel
 from .pool.planning import plan as plan
 from .runtimes.loading import load as load
 from .runtimes.model import Model as Model
+from .serving.server import serve as serve
 from .training.evaluation import evaluate as evaluate
 from .training.train import Run as Run
 from .training.train import train as train

@@ -16,9 +16,12 @@ class RunFolder:
     def around(cls, source: str | Path) -> "RunFolder | None":
         """The run that `source` is, or whose teacher or export it is."""
         runs = (cls(folder) for folder in (Path(source), *Path(source).parents[:2]))
-        return next(
-            (run for run in runs if run.record.is_file() and Path(source) in (run.path, run.teacher, run.onnx)), None
-        )
+        return next((run for run in runs if run.record.is_file() and Path(source) in run.models), None)
+
+    @property
+    def models(self) -> tuple[Path, ...]:
+        """Every name of this run's teacher."""
+        return self.path, self.teacher, self.onnx, half_precision_name(self.onnx), self.engine
 
     @property
     def record(self) -> Path:
@@ -64,6 +67,14 @@ class RunFolder:
     @property
     def onnx(self) -> Path:
         return self.path / "exports" / "teacher.onnx"
+
+    @property
+    def engine(self) -> Path:
+        return self.onnx.with_suffix(".engine")
+
+
+def half_precision_name(onnx: Path) -> Path:
+    return onnx.with_suffix(".fp16.onnx")
 
 
 def newest_run() -> RunFolder:

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGES = [ROOT / "mtdetr", ROOT / "export" / "mtdetr_export", ROOT / "cli" / "mtdetr_cli"]
 LAYERS = [f"mtdetr.{name}" for name in ("ops", "model", "data", "runtimes", "training", "pool", "review")]
-LAYERS += ["mtdetr_export", "mtdetr_cli"]
+LAYERS += ["mtdetr.serving", "mtdetr.doctor", "mtdetr_export", "mtdetr_cli"]
 
 
 def sources():

@@ -25,6 +25,8 @@ app.command()(deployment.export)
 app.command()(pools.pseudolabel)
 app.command()(pools.plan)
 app.command()(pools.review)
+app.command()(deployment.serve)
+app.command()(deployment.doctor)
 
 
 @app.callback(invoke_without_command=True)

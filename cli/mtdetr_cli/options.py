@@ -15,11 +15,14 @@ ModelName = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help="A run folder, a model file, an .onnx, or a transformers folder or hub name. Default: the newest run.",
+        help="A run folder, a model file, an .onnx or .engine, a server's http:// address, or a transformers folder "
+        "or hub name. Default: the newest run.",
     ),
 ]
 Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: a GPU if there is one.")]
-RuntimeName = Annotated[str | None, Option("--runtime", metavar="torch|onnx", help="Fail unless this one can run.")]
+RuntimeName = Annotated[
+    str | None, Option("--runtime", metavar="torch|onnx|tensorrt", help="Fail unless this one can run.")
+]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as image.size=336. Repeatable.")
 ]

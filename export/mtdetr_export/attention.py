@@ -13,6 +13,7 @@ DOMAIN_VERSION = 1
 NAME = "DeformableAttention"
 INPUTS = ("value", "offsets", "logits", "references", "shapes")
 """Those of `mtdetr.ops.deformable_attention`. `shapes` is int64 [2 * L]: each level's height and width."""
+HALF_INPUTS = INPUTS[:3]
 
 _NODE = Op(
     Opset(DOMAIN, DOMAIN_VERSION),
@@ -38,12 +39,18 @@ def attention_node(value: Any, offsets: Any, logits: Any, references: Any, shape
     return _NODE(value, offsets, logits, references, op.Concat(*sizes, axis=0))
 
 
-def attention_function(levels: int) -> onnx.FunctionProto:
+def attention_function(levels: int, *, half: bool = False) -> onnx.FunctionProto:
     """The node's definition for any batch and map sizes.
 
     Queries are the innermost axis of the samples, so that weighting and summing them runs along long rows. One level
     is sampled at a time, which bounds the memory.
+
+    With `half`, value, offsets, logits and the output are float16. The work is still done in float32: 16 bits can't
+    tell the pixels of a large map apart, and GridSample takes one type for the map and the coordinates.
     """
+    value, offsets, logits, output = (f"{name}32" if half else name for name in (*HALF_INPUTS, "output"))
+    widening = "\n".join(f"{name}32 = Cast <to = {onnx.TensorProto.FLOAT}> ({name})" for name in HALF_INPUTS)
+    narrowing = f"output = Cast <to = {onnx.TensorProto.FLOAT16}> (output32)"
 
     def per_level(name: str) -> str:
         return ", ".join(f"{name}{level}" for level in range(levels))
@@ -63,6 +70,7 @@ def attention_function(levels: int) -> onnx.FunctionProto:
         f"""
         <domain: "{DOMAIN}", opset_import: ["": {op.version}]>
         {NAME} ({", ".join(INPUTS)}) => (output) {{
+        {widening if half else ""}
         one = Constant <value_float = 1.0> ()
         two = Constant <value_float = 2.0> ()
         rest = Constant <value_ints = [-1]> ()
@@ -80,7 +88,7 @@ def attention_function(levels: int) -> onnx.FunctionProto:
         {per_level("size")} = Split <num_outputs = {levels}> (shapes)
         sizes = Reshape (shapes, pairs)
         areas = ReduceProd <keepdims = 0> (sizes, axis_one)
-        value_by_head = Transpose <perm = [0, 2, 3, 1]> (value)
+        value_by_head = Transpose <perm = [0, 2, 3, 1]> ({value})
         pixels_shape = Concat <axis = 0> (rest, channels, tokens)
         pixels = Reshape (value_by_head, pixels_shape)                       # [B*H, C, S]
         {per_level("pixels")} = Split <axis = 2> (pixels, areas)
@@ -90,14 +98,14 @@ def attention_function(levels: int) -> onnx.FunctionProto:
         doubled = Mul (frames, two)                                          # GridSample spans a map with -1 to 1
         origins, units = Split <axis = 5, num_outputs = 2> (doubled)
         centred = Sub (origins, one)
-        offsets_by_head = Transpose <perm = [0, 2, 3, 4, 1, 5]> (offsets)    # [B, H, L, P, Q, 2]
+        offsets_by_head = Transpose <perm = [0, 2, 3, 4, 1, 5]> ({offsets})  # [B, H, L, P, Q, 2]
         steps = Mul (offsets_by_head, units)
         locations = Add (centred, steps)
         grid_shape = Concat <axis = 0> (rest, samples, queries, axis_two)
         grid = Reshape (locations, grid_shape)                               # [B*H, L*P, Q, 2]
         {per_level("grid")} = Split <axis = 1, num_outputs = {levels}> (grid)
 
-        shares = Softmax <axis = 3> (logits)
+        shares = Softmax <axis = 3> ({logits})
         shares_by_head = Transpose <perm = [0, 2, 3, 1]> (shares)
         weights_shape = Concat <axis = 0> (rest, axis_one, samples, queries)
         weights = Reshape (shares_by_head, weights_shape)                    # [B*H, 1, L*P, Q]
@@ -106,7 +114,8 @@ def attention_function(levels: int) -> onnx.FunctionProto:
         taken = Sum ({per_level("taken")})
         joined_shape = Concat <axis = 0> (batch, rest, queries)
         joined = Reshape (taken, joined_shape)                               # [B, H*C, Q]
-        output = Transpose <perm = [0, 2, 1]> (joined)
+        {output} = Transpose <perm = [0, 2, 1]> (joined)
+        {narrowing if half else ""}
         }}
         """
     )

@@ -1,33 +1,55 @@
-"""Writes a model as ONNX, and keeps the file only if it computes what torch does."""
+"""Writes a model as ONNX and as a TensorRT engine, and keeps a file only if it computes what torch does."""
 
 import os
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import torch
+from PIL import Image
 
 from mtdetr.console import say
+from mtdetr.devices import PRECISIONS, choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import replacing, sole_writer
+from mtdetr.model.detector import Detector
 from mtdetr.model.sources import ModelSource, named_or_newest, read_detector
-from mtdetr.runs import RunFolder
+from mtdetr.ops.arguments import Variant
+from mtdetr.runs import RunFolder, half_precision_name
+from mtdetr.runtimes.engine_record import EngineRecord, digest, seen_from
 from mtdetr.runtimes.exports import onnx_path
+from mtdetr.runtimes.model import Runtime
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
+from mtdetr.runtimes.parity import TOLERANCES, Difference, MismatchError, Precision, verify
+from mtdetr.runtimes.pictures import choose_pictures
+from mtdetr.runtimes.tensorrt_library import Library, library_to_build_with
+from mtdetr.runtimes.tensorrt_runtime import TensorRTRuntime
 from mtdetr.runtimes.torch_runtime import TorchRuntime
+from mtdetr_export.engine import build_engine, default_batch_size
 from mtdetr_export.graph import onnx_graph
-from mtdetr_export.parity import verify
-from mtdetr_export.pictures import choose_pictures
+from mtdetr_export.half import in_half_precision, with_every_rounding
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Exported:
     path: Path
+    """The engine if one was built, otherwise the ONNX file."""
     max_box_error: float
     """The largest difference from torch in any box coordinate, as a share of the image's side."""
     max_score_error: float
     """The largest difference from torch in any class probability."""
     images: int
     """How many images were compared."""
+    stray_queries: float
+    """In fp16, the largest share of an image's queries that a tie changed. The two errors leave those out."""
+    precision: Precision
+    onnx: Path
+    verified: bool = True
+    """False for an engine that can't run here. The errors are then those of the graph that it was built from."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -38,33 +60,136 @@ def export(
     *,
     out: str | os.PathLike[str] | None = None,
     images: str | os.PathLike[str] | None = None,
+    precision: Precision | None = None,
+    trt: bool = False,
+    batch_size: int | None = None,
+    device: str | None = None,
 ) -> Exported:
     """Exports a run folder, a model file, or a transformers folder or hub name; by default the newest run.
 
-    `images` is a folder, glob or list file to verify the export on. If that fails, whatever was at `out` stays.
+    With `trt`, an engine for `batch_size` images at a time is built as well, for `device`. Unless `precision` is
+    given, the ONNX file is fp32 and the engine fp16. `images` is a folder, glob or list file to verify on. A file
+    that fails is not kept, and whatever was in its place stays.
     """
-    source = named_or_newest(model)
+    if precision not in (None, *TOLERANCES):
+        raise UserError(f"Unknown precision {precision!r}. Use fp32 or fp16.")
+    if not trt and (batch_size is not None or device is not None):
+        raise UserError("--batch-size and --device are for engines; the ONNX file takes any. Add --trt, or drop them.")
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
+    source, target = named_or_newest(model), choose_device(device)
+    library = library_to_build_with(target) if trt else None
     detector = read_detector(source)
-    path = _destination(onnx_path(source), out)
-    pictures = choose_pictures(images, RunFolder(source))
-    cpu = torch.device("cpu")
+    onnx_file, engine_file = _destinations(onnx_path(source), out, precision, trt)
+    job = _Job(source, detector, choose_pictures(images, RunFolder(source)))
     try:
-        with sole_writer(path.parent), replacing(path) as partial:
+        with sole_writer(onnx_file.parent):
             say("Tracing the model for ONNX. This can take a minute.")
-            partial.write_bytes(onnx_graph(detector).SerializeToString())
-            say("Checking that the export predicts what torch does.")
-            difference = verify(OnnxRuntime(partial, cpu), TorchRuntime(detector, cpu), pictures)
+            graph = onnx_graph(detector)
+            path, kind = onnx_file, precision or "fp32"
+            found = job.write_onnx(graph, path, kind)
+            if library is not None:
+                path, kind = engine_file, precision or "fp16"
+                size = batch_size or default_batch_size(detector.card.image)
+                if target.type == "cpu" and precision is None:
+                    found = job.check_half_precision(graph)
+                found = job.write_engine(graph, path, kind, library, size, target) or found
     except OSError as error:
-        raise UserError(f"Can't write {path}: {error.strerror or error}. Choose another --out.") from None
-    return Exported(path, difference.box, difference.score, len(pictures))
+        raise UserError(
+            f"Can't write to {onnx_file.parent}: {error.strerror or error}. Choose another --out."
+        ) from None
+    verified = not trt or target.type == "cuda"
+    return Exported(path, found.box, found.score, len(job.pictures), found.strays, kind, onnx_file, verified)
 
 
-def _destination(usual: Path, out: str | os.PathLike[str] | None) -> Path:
-    if out is None:
-        return usual
-    path = Path(out).expanduser()
-    if path.is_dir():
-        return path / usual.name
-    if path.suffix != ".onnx":
-        raise UserError(f"--out {out} is neither a folder nor a name that ends in .onnx. Try --out {usual.name}.")
-    return path
+@dataclass(frozen=True)
+class _Job:
+    source: Path
+    detector: Detector
+    pictures: Sequence[Image.Image]
+
+    def write_onnx(self, graph: onnx.ModelProto, path: Path, precision: Precision) -> Difference:
+        with replacing(path) as partial:
+            partial.write_bytes(_in(precision, graph).SerializeToString())
+            say("Checking that the export predicts what torch does.")
+            found = self._verify(OnnxRuntime(partial, CPU), precision, "The ONNX file")
+            return found if precision == "fp32" else Difference(*map(max, found, self.check_half_precision(graph)))
+
+    def check_half_precision(self, graph: onnx.ModelProto) -> Difference:
+        say("Checking the fp16 graph with each step rounded to 16 bits, as on a GPU.")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "rounded.onnx")
+            path.write_bytes(with_every_rounding(_in("fp16", graph)).SerializeToString())
+            return self._verify(OnnxRuntime(path, CPU), "fp16", "The fp16 graph")
+
+    def write_engine(
+        self,
+        graph: onnx.ModelProto,
+        path: Path,
+        precision: Precision,
+        library: Library,
+        batch_size: int,
+        device: torch.device,
+    ) -> Difference | None:
+        """None if there is no GPU to run it on."""
+        card, config = self.detector.card, self.detector.card.model
+        variant = Variant(
+            PRECISIONS[precision], config.heads, config.width // config.heads, config.levels, config.points
+        )
+        say(f"Building an {precision} engine for batches of {batch_size} with {library}. This can take minutes.")
+        if not library.has_plugins:
+            say(f"{library.name} has no plugins, so attention is built from standard ops and not from mtdetr's kernel.")
+        plan = build_engine(library, _in(precision, graph), variant, card.image, batch_size, device)
+        found = gpu = None
+        if device.type == "cuda":
+            say("Checking that the engine predicts what torch does.")
+            gpu = torch.cuda.get_device_name(device)
+            found = self._verify(TensorRTRuntime(library, plan, card, device), precision, "The engine")
+        record = EngineRecord(
+            card=card,
+            precision=precision,
+            batch_size=batch_size,
+            library=library.name,
+            version=library.version,
+            gpu=gpu if library.has_plugins else None,
+            verified_on=(gpu,) if gpu else (),
+            weights=seen_from(path, self.source),
+            sha256=digest(plan),
+        )
+        with replacing(path) as partial:
+            partial.write_bytes(plan)
+            record.write(path)
+        if found is None:
+            say(
+                "The engine is unverified, since there is no GPU to run it on. mtdetr verifies it before its first use."
+            )
+        return found
+
+    def _verify(self, candidate: Runtime, precision: Precision, name: str) -> Difference:
+        try:
+            return verify(candidate, TorchRuntime(self.detector, CPU), self.pictures, precision)
+        except MismatchError as error:
+            fix = "Try --precision fp32" if precision == "fp16" else "Upgrade torch and the runtime, and retry"
+            raise UserError(f"{name} was not kept. {error}\n{fix}, or use the model with --runtime torch.") from None
+
+
+def _in(precision: Precision, graph: onnx.ModelProto) -> onnx.ModelProto:
+    return graph if precision == "fp32" else in_half_precision(graph)
+
+
+def _destinations(
+    usual: Path, out: str | os.PathLike[str] | None, precision: Precision | None, trt: bool
+) -> tuple[Path, Path]:
+    """Of the ONNX file and of the engine."""
+    path = usual.parent if out is None else Path(out).expanduser()
+    if out is None or path.is_dir():
+        path /= usual.name
+    elif path.suffix == ".onnx":
+        return path, path.with_suffix(".engine")
+    elif path.suffix != ".engine" or not trt:
+        raise UserError(
+            f"--out {out} is neither a folder nor a name that ends in .onnx or, with --trt, in .engine. "
+            f"Try --out {usual.name}."
+        )
+    full = path.with_suffix(".onnx")
+    return half_precision_name(full) if precision == "fp16" else full, path.with_suffix(".engine")

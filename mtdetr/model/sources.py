@@ -1,6 +1,7 @@
 """What `--model` and `--init` can name."""
 
 import os
+import re
 from pathlib import Path
 
 from mtdetr.console import say
@@ -21,8 +22,16 @@ def named_or_newest(source: ModelSource | None) -> Path:
     return run.path
 
 
+def server_url(source: ModelSource) -> str | None:
+    """The address, if `source` names a server. It may have been through a `Path`, which drops one of its slashes."""
+    found = re.fullmatch(r"(https?):[/\\]+(.*)", os.fspath(source), re.IGNORECASE)
+    return f"{found[1].lower()}://{found[2].rstrip('/')}" if found else None
+
+
 def read_detector(source: ModelSource) -> Detector:
     """The torch weights of a run folder, a model file, or a transformers folder or hub name."""
+    if url := server_url(source):
+        raise UserError(f"{url} is a server, and this needs torch weights. Name a run folder or a model file.")
     path = Path(source).expanduser()
     run = RunFolder(path)
     if run.teacher.is_file():

@@ -5,48 +5,61 @@ from pathlib import Path
 from mtdetr.console import say
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
-from mtdetr.model.sources import ModelSource, named_or_newest, read_detector
+from mtdetr.model.sources import ModelSource, named_or_newest, read_detector, server_url
 from mtdetr.runs import RunFolder
-from mtdetr.runtimes.exports import onnx_path, open_current_export
+from mtdetr.runtimes.engines import open_engine
+from mtdetr.runtimes.exports import current_engine, current_onnx
 from mtdetr.runtimes.model import Model
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
+from mtdetr.runtimes.remote import RemoteModel
 from mtdetr.runtimes.torch_runtime import TorchRuntime
 
 
 def load(source: ModelSource | None = None, *, runtime: str | None = None, device: str | None = None) -> Model:
-    """Opens a run folder, a model file, a transformers folder or hub name, or an `.onnx`; by default the newest run.
+    """Opens a run, a model file, a transformers model, an export or a server's address; by default the newest run.
 
-    Weights run in torch, unless `runtime="onnx"` asks for their export. `device` is cpu, cuda or cuda:N; by default
-    a GPU if there is one. A choice that can't be had is a `UserError`.
+    Weights run in torch, unless `runtime` is "onnx" or "tensorrt" and so asks for their export. `device` is cpu, cuda
+    or cuda:N; by default a GPU if there is one. A choice that can't be had is a `UserError`.
     """
     path = named_or_newest(source)
-    if runtime == "tensorrt" or path.suffix == ".engine":
-        raise UserError("This version of mtdetr has no TensorRT runtime. Use the run with --runtime torch or onnx.")
-    if runtime not in (None, "torch", "onnx"):
-        raise UserError(f"Unknown runtime {runtime!r}. Use torch or onnx.")
-    chosen = choose_device(device)
-    if path.suffix == ".onnx" and not path.is_dir() and runtime != "torch":
+    if url := server_url(path):
+        # Sending images takes only this machine's CPU.
+        if runtime not in (None, "http") or device not in (None, "cpu"):
+            raise UserError("A server keeps its runtime and device. Pass them to `mtdetr serve` instead.")
+        return RemoteModel(url)
+    if runtime not in (None, "torch", "onnx", "tensorrt"):
+        raise UserError(f"Unknown runtime {runtime!r}. Use torch, onnx or tensorrt.")
+    chosen, suffix = choose_device(device), "" if path.is_dir() else path.suffix
+    if suffix == ".onnx" and runtime in (None, "onnx"):
         return Model(OnnxRuntime(path, chosen), str(path))
+    if suffix == ".engine" and runtime in (None, "tensorrt"):
+        return Model(open_engine(path, chosen), str(path))
     if runtime == "onnx":
-        return Model(open_current_export(path, chosen), str(onnx_path(path)))
+        return current_onnx(path, chosen)
+    if runtime == "tensorrt":
+        return current_engine(path, chosen)
     return Model(TorchRuntime(read_detector(path), chosen), str(path))
 
 
 def load_fastest(source: ModelSource | None = None, *, runtime: str | None = None, device: str | None = None) -> Model:
     """As `load`, but a run gives its fastest artefact that is up to date and works here. Says which it took."""
     path = named_or_newest(source)
-    model = _faster_export(path, device) if runtime is None else None
+    model = _faster_export(path, device) if runtime is None and not server_url(path) else None
     model = model or load(path, runtime=runtime, device=device)
-    say(f"Running {model.source} in {model.runtime.name} on {model.runtime.device}.")
+    where = "a server" if isinstance(model, RemoteModel) else model.runtime.name
+    say(f"Running {model.source} in {where} on {model.runtime.device}.")
     return model
 
 
 def _faster_export(path: Path, device: str | None) -> Model | None:
-    """On a CPU, ONNX Runtime is faster than torch. On a GPU, torch has fp16 and our kernel, and the export neither."""
-    if choose_device(device).type != "cpu" or not RunFolder(path).onnx.is_file():
+    """On a CPU, fp32 ONNX. On a GPU, an engine: there torch has our kernel, and ONNX Runtime does not."""
+    run = RunFolder(path)
+    runtime, export = ("onnx", run.onnx) if choose_device(device).type == "cpu" else ("tensorrt", run.engine)
+    if not export.is_file():
         return None
     try:
-        return load(path, runtime="onnx", device=device)
+        model = load(path, runtime=runtime, device=device)
     except UserError as error:
         say(f"Not using the export. {error}")
         return None
+    return model if model.source == str(export) else None

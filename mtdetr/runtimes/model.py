@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mtdetr.data.images import ImageSource, path_of, read_image
+from mtdetr.data.images import ImageSource, path_of
 from mtdetr.data.prefetch import prefetch
-from mtdetr.data.resizing import prepare
+from mtdetr.data.resizing import prepare, read_for_network
 from mtdetr.errors import ImageError, UserError
 from mtdetr.model.card import ModelCard
 from mtdetr.model.result import Result
@@ -32,9 +32,15 @@ class Runtime(Protocol):
         """Computes `mtdetr.model.detector.Inference`. The input and the fp32 outputs are on the CPU."""
 
 
+def fixed_batch_size(runtime: Runtime) -> int | None:
+    """For a runtime that pads every batch to one size."""
+    return getattr(runtime, "batch_size", None)
+
+
 @dataclass(frozen=True)
 class Prepared:
-    index: int
+    """An image as the network takes it, and what its result needs to know of the original."""
+
     pixels: Tensor
     width: int
     height: int
@@ -57,9 +63,23 @@ class Model:
     def classes(self) -> tuple[str, ...]:
         return self.card.classes
 
+    def choose_batch_size(self, wanted: int | None = None) -> int:
+        """By default the one that an engine was built for, or one that suits the device and the image size."""
+        if wanted is None:
+            pixels = self.card.image.size * (self.card.image.max_size or self.card.image.size)
+            fitting = min(max(1, PIXELS_PER_BATCH[self.runtime.device.type] // pixels), MAX_BATCH)
+            return fixed_batch_size(self.runtime) or fitting
+        if wanted < 1:
+            raise UserError(f"The batch size must be 1 or more, not {wanted}.")
+        return wanted
+
     def predict(self, images: ImageSource | Iterable[ImageSource], batch_size: int | None = None) -> list[Result]:
-        """One result for each path, PIL image or uint8 RGB array, in order. An unreadable image raises `ImageError`."""
-        if isinstance(images, str | os.PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
+        """One result for each path, file's bytes, PIL image or uint8 RGB array, in order.
+
+        An unreadable image raises `ImageError`.
+        """
+        single = isinstance(images, np.ndarray) and images.ndim < 4
+        if isinstance(images, str | os.PathLike | bytes | Image.Image) or single:
             images = [images]
         results: dict[int, Result] = {}
         for index, outcome in self.stream(images, batch_size):
@@ -75,33 +95,32 @@ class Model:
 
         Images of one input size share a batch, so results can overtake each other.
         """
-        if batch_size is None:
-            pixels = self.card.image.size * (self.card.image.max_size or self.card.image.size)
-            batch_size = min(max(1, PIXELS_PER_BATCH[self.runtime.device.type] // pixels), MAX_BATCH)
-        if batch_size < 1:
-            raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
-        buckets: dict[torch.Size, list[Prepared]] = defaultdict(list)
-        for index, image in prefetch(self._prepare, enumerate(images), ahead=2 * batch_size):
+        batch_size = self.choose_batch_size(batch_size)
+        buckets: dict[torch.Size, dict[int, Prepared]] = defaultdict(dict)
+        for index, image in enumerate(prefetch(self.prepare, images, ahead=2 * batch_size)):
             if isinstance(image, ImageError):
                 yield index, image
                 continue
-            buckets[image.pixels.shape].append(image)
+            buckets[image.pixels.shape][index] = image
             fullest = max(buckets, key=lambda shape: len(buckets[shape]))
             if len(buckets[fullest]) == batch_size or sum(map(len, buckets.values())) >= WAITING_BATCHES * batch_size:
-                yield from self._run(buckets.pop(fullest))
+                batch = buckets.pop(fullest)
+                yield from zip(batch, self.run(batch.values()), strict=True)
         for batch in buckets.values():
-            yield from self._run(batch)
+            yield from zip(batch, self.run(batch.values()), strict=True)
 
-    def _prepare(self, numbered: tuple[int, ImageSource]) -> tuple[int, Prepared | ImageError]:
-        index, source = numbered
+    def prepare(self, source: ImageSource) -> Prepared | ImageError:
+        """Decodes and resizes. Any number of threads may call this at once."""
         try:
-            image = read_image(source)
+            image, size = read_for_network(source, self.card.image)
         except ImageError as error:
-            return index, error
-        return index, Prepared(index, prepare(image, self.card.image), image.width, image.height, path_of(source))
+            return error
+        return Prepared(prepare(image, self.card.image), *size, path_of(source))
 
-    def _run(self, batch: list[Prepared]) -> Iterator[tuple[int, Result]]:
+    def run(self, batch: Collection[Prepared]) -> list[Result]:
+        """One pass of the network, over images of one input size."""
         outputs = self.runtime(torch.stack([image.pixels for image in batch]))
-        for image, boxes, probs, embedding in zip(batch, *outputs, strict=True):
-            result = Result.from_network(boxes, probs, embedding, self.card, image.width, image.height, image.path)
-            yield image.index, result
+        return [
+            Result.from_network(boxes, probs, embedding, self.card, image.width, image.height, image.path)
+            for image, boxes, probs, embedding in zip(batch, *outputs, strict=True)
+        ]

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class OnnxRuntime:
     def __init__(self, path: Path, device: torch.device) -> None:
         self.device = device
         self._path = path
-        self._session = _open_session(path, device)
+        self._session = open_session(path, device)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise UserError(f"{path} was not written by mtdetr. Name a file made by `mtdetr export`.")
@@ -35,12 +36,18 @@ class OnnxRuntime:
         inputs = [value.name for value in self._session.get_inputs()]
         if inputs != [INPUT] or not {value.name for value in self._session.get_outputs()} >= set(OUTPUTS):
             raise UserError(f"The inputs or outputs of {path} have been changed. Run `mtdetr export` again.")
-        if device.type == "cuda":
-            _refuse_cpu_fallback(self._session, path)
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # A blocking copy: it has arrived before ONNX Runtime reads it on a stream of its own.
+        pixels = images.to(self.device, torch.uint8).contiguous()
+        place = pixels.device.type, pixels.device.index or 0
+        binding = self._session.io_binding()
         try:
-            boxes, probs, embedding = self._session.run(OUTPUTS, {INPUT: images.contiguous().numpy()})
+            binding.bind_input(INPUT, *place, np.uint8, list(pixels.shape), pixels.data_ptr())
+            for name in OUTPUTS:
+                binding.bind_output(name, *place)
+            self._session.run_with_iobinding(binding)
+            boxes, probs, embedding = binding.copy_outputs_to_cpu()
         except Exception as error:  # ONNX Runtime's errors have no narrower base
             raise UserError(
                 f"ONNX Runtime can't run {self._path} on input {list(images.shape)}: {_reason(error)}\n"
@@ -58,7 +65,7 @@ def import_onnxruntime() -> ModuleType:
     return onnxruntime
 
 
-def _open_session(path: Path, device: torch.device) -> Any:
+def open_session(path: Path, device: torch.device) -> Any:
     if not path.is_file():
         raise UserError(f"{path} does not exist. Run `mtdetr export` to write an ONNX file.")
     onnxruntime = import_onnxruntime()
@@ -76,12 +83,15 @@ def _open_session(path: Path, device: torch.device) -> Any:
         settings = {"device_id": device.index or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         provider = (CUDA_PROVIDER, settings)
     try:
-        return onnxruntime.InferenceSession(path, options, [provider], enable_fallback=0)
+        session = onnxruntime.InferenceSession(path, options, [provider], enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors have no narrower base
         advice = "If the file is damaged, run `mtdetr export` again."
         if device.type == "cuda":
             advice = f"{CUDA_ADVICE} {advice}"
         raise UserError(f"ONNX Runtime can't open {path} on {device}: {_reason(error)}\n{advice}") from None
+    if device.type == "cuda":
+        _refuse_cpu_fallback(session, path)
+    return session
 
 
 def _refuse_cpu_fallback(session: Any, path: Path) -> None:

@@ -22,6 +22,15 @@ def graph(variant="vit"):
     return onnx.load_from_string(graph_bytes(variant))
 
 
+def misaligned(model):
+    """A classic fault, which moves samples by less than half a cell."""
+    for node in model.functions[0].node:
+        for attribute in node.attribute:
+            if attribute.name == "align_corners":
+                attribute.i = 1
+    return model
+
+
 def trained_run(folder, variant="vit"):
     run = RunFolder(folder)
     save_detector(tiny_detector(variant), run.teacher)

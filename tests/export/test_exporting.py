@@ -8,8 +8,11 @@ from PIL import Image
 import mtdetr
 from mtdetr.errors import UserError
 from mtdetr.files import LOCK_NAME, replacing, sole_writer
+from mtdetr.runs import RunFolder
+from mtdetr.runtimes.loading import load_fastest
 from mtdetr_export import export, exporting
-from tests.export.exported import exported_run, graph, graph_bytes, trained_run
+from mtdetr_export.half import in_half_precision
+from tests.export.exported import exported_run, graph, graph_bytes, misaligned, trained_run
 
 
 @pytest.fixture
@@ -48,11 +51,7 @@ def test_the_newest_run_is_exported_with_no_chatter(workdir):
 @pytest.mark.parametrize("had_export", [False, True])
 def test_a_wrong_export_is_not_kept(had_export, traced, tmp_path):
     run = (exported_run if had_export else trained_run)(tmp_path)
-    # A classic fault, which moves samples by less than half a cell.
-    for node in traced.functions[0].node:
-        for attribute in node.attribute:
-            if attribute.name == "align_corners":
-                attribute.i = 1
+    misaligned(traced)
     with pytest.raises(UserError, match="differs from torch"):
         export(run.path)
     assert written(run.onnx.parent) == ["teacher.onnx"] * had_export
@@ -90,6 +89,26 @@ def test_destinations(traced, tmp_path):
         export(run.path, out=run.teacher / "cats.onnx")
     with pytest.raises(UserError, match="needs torch weights"):
         export(exported)
+
+
+def test_fp16_goes_beside_fp32_and_a_cpu_prefers_fp32(traced, tmp_path):
+    run = trained_run(tmp_path)
+    half = export(run.path, precision="fp16")
+    assert (half.path.name, half.precision, half.verified) == ("teacher.fp16.onnx", "fp16", True)
+    assert mtdetr.load(run.path, runtime="onnx", device="cpu").source == str(half.path)
+    assert load_fastest(run.path, device="cpu").runtime.name == "torch"
+    full = export(run.path)
+    assert full.max_box_error < half.max_box_error
+    assert load_fastest(run.path, device="cpu").source == str(full.path)
+    assert RunFolder.around(half.path) == RunFolder.around(run.engine) == run
+
+
+def test_a_wrong_fp16_export_is_not_kept(traced, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "in_half_precision", lambda graph: misaligned(in_half_precision(graph)))
+    run = trained_run(tmp_path)
+    with pytest.raises(UserError, match=r"differs from torch.*\nTry --precision fp32"):
+        export(run.path, precision="fp16")
+    assert written(run.onnx.parent) == []
 
 
 def test_a_second_export_leaves_the_first_one_alone(tmp_path):

@@ -8,10 +8,10 @@ import mtdetr
 from mtdetr.model.card import ModelCard
 from mtdetr.ops import twin
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime, import_onnxruntime
+from mtdetr.runtimes.parity import compare
 from mtdetr.runtimes.torch_runtime import TorchRuntime
 from mtdetr_export import attention
 from mtdetr_export.graph import OPSET
-from mtdetr_export.parity import compare
 from tests.export.exported import CPU, exported_run, graph, graph_bytes, pixels
 from tests.tiny import VARIANTS, tiny_detector
 

@@ -56,7 +56,7 @@ def test_on_a_cpu_the_fastest_is_the_export_unless_torch_is_asked_for(workdir, c
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_fastest_is_torch(tmp_path):
+def test_on_a_gpu_with_no_engine_the_fastest_is_torch(tmp_path):
     runtime = load_fastest(exported_run(tmp_path).path).runtime
     assert (runtime.name, runtime.device.type) == ("torch", "cuda")
 
@@ -76,8 +76,8 @@ def test_an_export_that_is_not_the_teacher_is_never_used(change, tmp_path, capsy
 @pytest.mark.parametrize(
     ("name", "choice", "message"),
     [
-        (".", {"runtime": "tensorrt"}, "no TensorRT runtime"),
-        ("teacher.engine", {}, "no TensorRT runtime"),
+        (".", {"runtime": "tensorrt"}, "has no engine"),
+        ("teacher.engine", {}, "does not exist"),
         (".", {"runtime": "openvino"}, "Unknown runtime"),
         (".", {"device": f"cuda:{torch.cuda.device_count()}"}, "not available"),
         ("exports/teacher.onnx", {"runtime": "torch"}, "needs torch weights"),

@@ -4,8 +4,9 @@ import torch
 
 from mtdetr.errors import UserError
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime, import_onnxruntime
+from mtdetr.runtimes.parity import TOLERANCES, compare
 from mtdetr.runtimes.torch_runtime import TorchRuntime
-from mtdetr_export.parity import FP32_TOLERANCE, compare
+from mtdetr_export.half import in_half_precision
 from tests.export.exported import CPU, exported_run, graph, graph_bytes, pixels
 from tests.tiny import tiny_detector
 
@@ -49,8 +50,12 @@ def test_cuda_never_turns_into_the_cpu(tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_cuda_provider_gives_what_torch_gives(tmp_path):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_cuda_provider_gives_what_torch_gives(precision, tmp_path):
     if "CUDAExecutionProvider" not in import_onnxruntime().get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
-    runtime = OnnxRuntime(exported_run(tmp_path, "refined").onnx, CUDA)
-    assert max(compare(runtime, TorchRuntime(tiny_detector("refined"), CPU), pixels(3, 96, 128))) < FP32_TOLERANCE
+    model = graph("refined")
+    onnx.save(model if precision == "fp32" else in_half_precision(model), tmp_path / "model.onnx")
+    runtime = OnnxRuntime(tmp_path / "model.onnx", CUDA)
+    reference = TorchRuntime(tiny_detector("refined"), CPU)
+    assert compare(runtime, reference, pixels(3, 96, 128), precision).within(TOLERANCES[precision])

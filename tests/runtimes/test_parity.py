@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 
 from mtdetr.errors import UserError
+from mtdetr.runtimes.parity import compare, verify
 from mtdetr.runtimes.torch_runtime import TorchRuntime
 from mtdetr_export.graph import TRACED_BATCH
-from mtdetr_export.parity import compare, verify
 from tests.export.exported import CPU, pixels
 from tests.tiny import tiny_detector
 
@@ -39,7 +39,7 @@ def test_the_error_of_each_output_is_reported(output):
     def nudge(images, *outputs):
         outputs[output].view(-1)[-1] += 5e-4
 
-    expected = [5e-4 * (index == output) for index in range(3)]
+    expected = [5e-4 * (index == output) for index in range(4)]
     assert list(verify(Altered(nudge), Altered(), PICTURES)) == pytest.approx(expected, abs=1e-6)
 
 

@@ -1,0 +1,87 @@
+"""What an engine is, in a file beside it. The engine itself stays as trtexec and Triton expect it."""
+
+import hashlib
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from mtdetr.errors import UserError, first_problem, refuse_newer_format
+from mtdetr.files import write_text
+from mtdetr.model.card import ModelCard
+from mtdetr.runs import RunFolder
+from mtdetr.runtimes.parity import Precision
+from mtdetr.runtimes.tensorrt_library import LibraryName
+
+FORMAT_VERSION = 1
+
+
+def record_path(engine: Path) -> Path:
+    return engine.with_name(f"{engine.name}.json")
+
+
+def digest(plan: bytes) -> str:
+    return hashlib.sha256(plan).hexdigest()
+
+
+def seen_from(engine: Path, source: Path) -> str:
+    """A relative path stays right when the run is moved, and tells nothing of the machine that built the engine."""
+    if not source.exists():
+        return source.as_posix()
+    try:
+        return f"./{Path(os.path.relpath(source.resolve(), engine.parent.resolve())).as_posix()}"
+    except ValueError:  # on another Windows drive
+        return source.resolve().as_posix()
+
+
+class EngineRecord(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    card: ModelCard
+    precision: Precision
+    batch_size: PositiveInt
+    library: LibraryName
+    version: str
+    gpu: str | None
+    """The only kind that the engine is for; None if TensorRT for RTX will fit it to the one it meets."""
+    verified_on: tuple[str, ...] = ()
+    """The kinds of GPU on which it has given what torch gives."""
+    weights: str
+    """Where they are, seen from the engine's folder, or their hub name."""
+    sha256: str
+
+    @classmethod
+    def read(cls, engine: Path) -> Self:
+        path = record_path(engine)
+        if not engine.is_file():
+            raise UserError(f"{engine} does not exist. Run `mtdetr export --trt` to build an engine.")
+        if not path.is_file():
+            raise UserError(f"{engine} needs {path.name} beside it. Copy both files, or run `mtdetr export --trt`.")
+        try:
+            fields = json.loads(path.read_bytes())
+            refuse_newer_format(str(path), fields["format_version"], FORMAT_VERSION)
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            reason = first_problem(error) if isinstance(error, ValidationError) else error
+            raise UserError(f"{path} is damaged ({reason}). Run `mtdetr export --trt` again.") from None
+
+    def write(self, engine: Path) -> None:
+        write_text(record_path(engine), self.model_dump_json(indent=2) + "\n")
+
+    def source(self, engine: Path) -> Path:
+        """The run, file or hub name that the engine was built from."""
+        if not self.weights.startswith("."):
+            return Path(self.weights)
+        found = (engine.parent / self.weights).resolve()
+        return found.relative_to(Path.cwd()) if found.is_relative_to(Path.cwd()) else found
+
+    def rebuild_command(self, engine: Path) -> str:
+        source = self.source(engine)
+        words = ["mtdetr", "export", "--trt", "--model", str(source), "--batch-size", str(self.batch_size)]
+        words += ["--precision", self.precision] if self.precision != "fp16" else []
+        words += ["--out", str(engine)] if engine.resolve() != RunFolder(source).engine.resolve() else []
+        return shlex.join(words)

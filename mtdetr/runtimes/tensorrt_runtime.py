@@ -1,0 +1,89 @@
+"""Runs a TensorRT engine on torch's buffers and one of its streams."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtdetr.errors import UserError
+from mtdetr.model.card import ModelCard
+from mtdetr.runtimes.onnx_runtime import INPUT, OUTPUTS
+from mtdetr.runtimes.tensorrt_library import Library
+
+MAX_CONTEXTS = 128
+"""More than the input sizes of the `paper` preset."""
+
+
+class EngineError(UserError):
+    """TensorRT can't load or run an engine."""
+
+
+class TensorRTRuntime:
+    """An engine with a plugin loses GPU memory whenever a context's input shape changes (NVIDIA/TensorRT#4849).
+
+    So every batch is padded to one size, and each image size has a context of its own. They share their scratch memory.
+    """
+
+    name = "tensorrt"
+
+    def __init__(self, library: Library, plan: bytes, card: ModelCard, device: torch.device) -> None:
+        self.card, self.device, self._library = card, device, library
+        self._lock = threading.Lock()
+        self._contexts: dict[torch.Size | None, Any] = {}
+        # On the default stream, TensorRT adds synchronisations of its own.
+        self._stream = torch.cuda.Stream(device)
+        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+            library.forget_errors()
+            self._runtime = library.api.Runtime(library.logger)
+            self._engine = self._runtime.deserialize_cuda_engine(plan)
+            self._check(self._engine is not None, "load the engine")
+            self.batch_size: int = self._engine.get_tensor_shape(INPUT)[0]
+            try:
+                self._scratch = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=device)
+            except torch.OutOfMemoryError:
+                raise EngineError("The GPU has too little free memory for the engine's --batch-size.") from None
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        with self._lock, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            return in_whole_batches(self._execute, images.to(self.device, torch.uint8), self.batch_size)
+
+    def _execute(self, images: Tensor) -> list[Tensor]:
+        self._library.forget_errors()
+        context = self._context(images.shape)
+        outputs = [images.new_empty(tuple(context.get_tensor_shape(name)), dtype=torch.float32) for name in OUTPUTS]
+        for name, tensor in zip((INPUT, *OUTPUTS), (images, *outputs), strict=True):
+            self._check(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        self._check(context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+        return [output.cpu() for output in outputs]  # these copies wait for the stream
+
+    def _context(self, shape: torch.Size) -> Any:
+        own = self._library.has_plugins and (shape in self._contexts or len(self._contexts) < MAX_CONTEXTS)
+        key = shape if own else None
+        if key not in self._contexts:
+            strategy = self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
+            context = self._engine.create_execution_context(strategy)
+            self._check(context is not None, "start the engine")
+            context.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
+            self._contexts[key] = context
+        context = self._contexts[key]
+        if tuple(context.get_tensor_shape(INPUT)) != shape:
+            self._check(context.set_input_shape(INPUT, tuple(shape)), f"take input {list(shape)}")
+        return context
+
+    def _check(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise EngineError(f"{self._library} can't {action}: {self._library.reason()}")
+
+
+def in_whole_batches(
+    execute: Callable[[Tensor], list[Tensor]], images: Tensor, batch_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives `execute` exactly `batch_size` contiguous images at a time. Black ones fill up the last batch."""
+    padded = F.pad(images, (0, 0, 0, 0, 0, 0, 0, -len(images) % batch_size))
+    # Copies, because a later batch of the whole may not start at an address that TensorRT accepts.
+    batches = (batch.clone(memory_format=torch.contiguous_format) for batch in padded.split(batch_size))
+    boxes, probs, embedding = (torch.cat(parts)[: len(images)] for parts in zip(*map(execute, batches), strict=True))
+    return boxes, probs, embedding
