@@ -2,28 +2,52 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from mtdetr.errors import UserError
 
-LOCK_NAME = ".lock"
+LOCK_NAME = ".mtdetr.lock"
+PARTIAL_SUFFIX = ".partial"
+
+
+class BusyError(UserError):
+    def __init__(self, folder: os.PathLike[str]) -> None:
+        super().__init__(f"Another mtdetr command is writing to {folder}. Wait for it, or choose another --out.")
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Holds a lock that the system frees if the process dies, and removes its file afterwards."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path, blocking=wait):
+        try:
+            yield
+        finally:
+            # While it is held, so that whoever has opened the old file sees that it is gone and starts again.
+            # Windows refuses, and there filelock removes it.
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden path to write. It becomes `path` if the block ends well, and is removed if not."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Yields a hidden path to write. It becomes `path` if the block ends well, and is removed if not.
+
+    Writers of one path take turns. They share the hidden name, so the next one clears what a kill has left.
+    """
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with locked(partial.with_name(f"{partial.name}.lock")):
+        try:
+            partial.unlink(missing_ok=True)
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -33,16 +57,10 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Creates `folder` and holds its lock, which the system frees if the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_NAME)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(
-            f"Another mtdetr command is writing to {folder}. Wait for it, or choose another --out."
-        ) from None
-    try:
+    """Creates `folder` and holds its lock."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / LOCK_NAME, wait=False))
+        except Timeout:
+            raise BusyError(folder) from None
         yield
-    finally:
-        lock.release()

@@ -2,8 +2,20 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+
+@contextmanager
+def _handling(handler: Callable[..., object], *signals: signal.Signals) -> Iterator[None]:
+    # Only the main thread may handle signals.
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in signals if allowed}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 @contextmanager
@@ -16,11 +28,19 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    # Only the main thread may handle signals.
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in signals}
-    try:
+    with _handling(handle, signal.SIGINT, signal.SIGTERM):
         yield requested
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A first Ctrl-C or SIGTERM takes effect only after the block."""
+    with stop_requests() as requested:
+        yield
+    if requested.is_set():
+        raise KeyboardInterrupt
+
+
+def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
+    """By default SIGTERM ends Python without running a `finally`. Afterwards it does what it did before."""
+    return _handling(signal.default_int_handler, signal.SIGTERM)

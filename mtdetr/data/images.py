@@ -1,24 +1,31 @@
 """Decoding: training and every runtime see an image through these functions."""
 
+import errno
 import io
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from mtdetr.errors import ImageError
+from mtdetr.data.orientation import QUARTER_TURNS, correction
+from mtdetr.errors import ImageError, UserError
+from mtdetr.locations import located
+from mtdetr.s3 import S3Path
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
-"""`bytes` are an image file's contents."""
+"""A path may be on S3. `bytes` are an image file's contents."""
+Size = tuple[int, int]
 
 MAX_PIXELS = 89_000_000
-MAX_BYTES = 1_000_000_000
-QUARTER_TURNS = (5, 6, 7, 8)
+MAX_BYTES = 550_000_000
+"""Room for `MAX_PIXELS` of uncompressed 16-bit RGB."""
+# Pillow knows dozens more, among them PostScript, which it would hand to Ghostscript to run.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 
 
 def path_of(source: ImageSource) -> str | None:
@@ -28,25 +35,45 @@ def path_of(source: ImageSource) -> str | None:
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
     """Turns whatever goes wrong with this image, in the block too, into an `ImageError`."""
-    name = path_of(source) or f"given as {type(source).__name__}"
     try:
         if isinstance(source, Image.Image):
             yield source
         elif isinstance(source, str | os.PathLike | bytes):
-            if (len(source) if isinstance(source, bytes) else Path(source).stat().st_size) > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES // 10**6:,} MB")
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            with _stream(source) as stream, Image.open(stream, formats=FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 yield image
         else:
             yield _from_array(source)
-    except Image.DecompressionBombError:
-        raise ImageError(name, f"it has more than {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise ImageError(name, "not an image file") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise ImageError(name, getattr(error, "strerror", None) or str(error)) from None
+    except UserError:
+        raise
+    except Exception as error:  # On a damaged file, Pillow's decoders raise nearly every kind.
+        raise ImageError(path_of(source) or f"given as {type(source).__name__}", _reason(error)) from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it has more than {MAX_PIXELS:,} pixels"
+    if isinstance(error, OSError) and error.errno == errno.EFBIG:
+        return f"it is larger than {MAX_BYTES // 10**6} MB"
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image file"
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to decode it"
+    return getattr(error, "strerror", None) or str(error) or "it is damaged"
+
+
+def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+    if isinstance(source, bytes):
+        if len(source) <= MAX_BYTES:
+            return io.BytesIO(source)
+    elif isinstance(path := located(source), S3Path):
+        return io.BytesIO(path.read_bytes(MAX_BYTES))
+    elif not stat.S_ISREG((status := path.stat()).st_mode):
+        raise UnidentifiedImageError  # Opening a pipe would wait for ever.
+    elif status.st_size <= MAX_BYTES:
+        return path.open("rb")
+    raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
 
 
 def _from_array(source: Any) -> Image.Image:
@@ -56,22 +83,50 @@ def _from_array(source: Any) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def upright_size(source: ImageSource) -> tuple[int, int]:
-    """Width and height after EXIF rotation."""
+def _upright_size(image: Image.Image) -> Size:
+    return (image.height, image.width) if correction(image) in QUARTER_TURNS else image.size
+
+
+def _upright_rgb(opened: Image.Image) -> Image.Image:
+    turn = correction(opened)
+    image = opened.copy() if turn is None else opened.transpose(turn)
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("negative or 32-bit pixels have no fixed range; save it with 8 or 16 unsigned bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info = {}  # With its orientation left in, it would be turned again when it is read or saved.
+    return image
+
+
+def upright_size(source: ImageSource) -> Size:
+    """Width and height after EXIF rotation, without decoding."""
     with _opened(source) as image:
-        # Pillow turns a TIFF by itself, and gives its size already turned.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
-        return (image.height, image.width) if turned else image.size
+        return _upright_size(image)
 
 
 def read_image(source: ImageSource) -> Image.Image:
     """The upright picture in 8-bit RGB. Transparency shows white, and 16 bits are scaled down."""
-    with _opened(source) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+    with _opened(source) as image:
+        return _upright_rgb(image)
+
+
+def read_reduced(source: ImageSource, needed: Callable[[int, int], Size]) -> tuple[Image.Image, Size]:
+    """As `read_image`, with the full upright size. A JPEG may come at 1/2, 1/4 or 1/8 of it, which decodes faster.
+
+    `needed` gives, for the full size, the least that will do.
+    """
+    with _opened(source) as image:
+        width, height = _upright_size(image)
+        least_width, least_height = needed(width, height)
+        for factor in (8, 4, 2) if image is not source else ():
+            # With a remainder, the last row or column would stand for fewer pixels, and shift the picture.
+            if width % factor == height % factor == 0 and min(width / least_width, height / least_height) >= factor:
+                image.draft(None, (image.width // factor, image.height // factor))
+                break
+        return _upright_rgb(image), (width, height)

@@ -12,9 +12,14 @@ Done = TypeVar("Done")
 MAX_THREADS = 16
 
 
-def prefetch(work: Callable[[Item], Done], items: Iterable[Item], ahead: int) -> Generator[Done, None, None]:
-    """`map`, in order, with at most `ahead` results waiting. Decoding releases the GIL, so threads suffice."""
-    pool = ThreadPoolExecutor(min(ahead, os.cpu_count() or 1, MAX_THREADS))
+def prefetch(
+    work: Callable[[Item], Done], items: Iterable[Item], ahead: int, *, waits: bool = False
+) -> Generator[Done, None, None]:
+    """`map`, in order, with at most `ahead` results waiting. Decoding releases the GIL, so threads suffice.
+
+    Work that mostly `waits` for the network may have more threads than there are cores.
+    """
+    pool = ThreadPoolExecutor(min(ahead, MAX_THREADS, MAX_THREADS if waits else os.cpu_count() or 1))
     waiting: deque[Future[Done]] = deque()
     try:
         for item in items:

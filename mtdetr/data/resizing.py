@@ -7,6 +7,10 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
 from mtdetr.config import ImageConfig
+from mtdetr.data.images import ImageSource, Size, read_reduced
+
+OVERSAMPLING = 2
+"""A photo is decoded at no less than this many times the input size, so that resizing still decides the pixels."""
 
 
 def input_size(width: int, height: int, config: ImageConfig) -> tuple[int, int]:
@@ -18,6 +22,16 @@ def input_size(width: int, height: int, config: ImageConfig) -> tuple[int, int]:
         max(1, round(width * scale / config.multiple)) * config.multiple,
         max(1, round(height * scale / config.multiple)) * config.multiple,
     )
+
+
+def read_for_network(source: ImageSource, config: ImageConfig) -> tuple[Image.Image, Size]:
+    """The upright picture with all the detail that the network can use, and the full size, to which boxes refer."""
+
+    def needed(width: int, height: int) -> Size:
+        width, height = input_size(width, height, config)
+        return OVERSAMPLING * width, OVERSAMPLING * height
+
+    return read_reduced(source, needed)
 
 
 def prepare(image: Image.Image, config: ImageConfig) -> Tensor:

@@ -3,23 +3,26 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-import numpy as np
-
 from mtdetr.console import progress
-from mtdetr.data.listing import absolute, list_images
-from mtdetr.errors import ImageError, UserError
-from mtdetr.model.result import Result
+from mtdetr.data.listing import absolute, find_images
+from mtdetr.errors import UserError
+from mtdetr.interrupts import sigterm_as_ctrl_c
+from mtdetr.locations import Location, locate
 from mtdetr.model.sources import ModelSource
 from mtdetr.pool.manifest import Manifest
-from mtdetr.pool.rows import Row, Stamp
+from mtdetr.pool.outcomes import Failure, Order, Outcome, Started
+from mtdetr.pool.ray_session import ray_session, require_ray
 from mtdetr.pool.store import FAILURES_NAME, POOLS, PoolSource
-from mtdetr.pool.writer import writing
-from mtdetr.runtimes.loading import load_fastest
+from mtdetr.pool.workers import default_devices, label_on, named_devices
+from mtdetr.pool.worklist import Worklist, worklist
+from mtdetr.pool.writer import PoolWriter, writing
+from mtdetr.runtimes.loading import load, load_fastest
 from mtdetr.runtimes.model import Model
 
 
@@ -27,17 +30,18 @@ from mtdetr.runtimes.model import Model
 class Labelled:
     """What one call of `pseudolabel` did. It can be passed wherever a pool is named."""
 
-    pool: Path
+    pool: Location
     labelled: int
     unchanged: int
     """Images that had their row already."""
     failed: int
     runtime: str
     device: str
+    """Several are joined by commas."""
     images_per_second: float
 
     @property
-    def failures_file(self) -> Path:
+    def failures_file(self) -> Location:
         return self.pool / FAILURES_NAME
 
     def __fspath__(self) -> str:
@@ -53,66 +57,92 @@ def pseudolabel(
     runtime: str | None = None,
     device: str | None = None,
     batch_size: int | None = None,
+    ray: bool = False,
 ) -> Labelled:
     """Soft-labels a folder, glob or list file of images. Calling it again labels only what is new or has changed.
 
-    With `keep`, a row holds only that many queries: those most likely to be objects.
+    `images` and `out` may be on S3. With `keep`, a row holds only that many queries: those most likely to be objects.
+    A model that is named, not loaded, runs on every GPU, on the devices in a list such as "cuda:0,cuda:2", or with
+    `ray` on a Ray cluster.
     """
     for name, value in (("--keep", keep), ("--batch-size", batch_size)):
         if value is not None and value < 1:
             raise UserError(f"{name} must be 1 or more, not {value}.")
-    # Stamped before they are read, so that a file which changes in between is labelled again next time.
-    stamps = {path: Stamp.of(path) for path in map(str, list_images(images))}
-    if not isinstance(model, Model):
-        model = load_fastest(model, runtime=runtime, device=device)
-    elif runtime or device:
-        raise UserError("A loaded model keeps its runtime and device. Pass them to mtdetr.load instead.")
-    if not model.card.fingerprint:
-        raise UserError("This model has no fingerprint to tell its rows from another's. Save it and load the file.")
-    folder = _default_folder(images, model.card.fingerprint, keep) if out is None else Path(out).expanduser()
+    # Workers are ended last, so that the rows are saved even if that is slow.
+    with sigterm_as_ctrl_c(), worklist(find_images(images)) as todo, ExitStack() as workers:
+        loaded = _load(model, runtime, device, ray)
+        if not loaded.card.fingerprint:
+            raise UserError("This model has no fingerprint to tell its rows from another's. Save it and load the file.")
+        order = Order(loaded.source, runtime, loaded.card.fingerprint, keep, batch_size)
+        folder = _default_folder(images, order) if out is None else locate(out)
 
-    labelled = 0
-    with writing(folder, Manifest.for_model(model.card, keep)) as writer:
-        paths = writer.make_room(stamps)
-        started = monotonic()
-        with progress("Labelling", len(stamps), "images", completed=len(stamps) - len(paths)) as bar:
-            for path, outcome in _outcomes(model, paths, batch_size):
-                if isinstance(outcome, str):
-                    writer.fail(path, outcome)
-                elif (stamp := stamps[path]) is None:
-                    writer.fail(path, "it appeared only after labelling had started")
-                else:
-                    writer.add(Row.from_result(path, stamp, outcome, keep))
-                    labelled += 1
-                bar.advance()
+        with writing(folder, Manifest.for_model(loaded.card, keep)) as writer:
+            listed = len(todo)
+            writer.make_room(todo)
+            count, started = len(todo), monotonic()
+            shared = count > 0 and loaded is not model
+            if shared and ray:
+                outcomes = _on_ray(order, todo, device, workers)
+            elif shared and (devices := named_devices(device) or default_devices(loaded, device, count)):
+                outcomes = workers.enter_context(closing(label_on(devices, order, todo.items())))
+            else:
+                outcomes = order.label(loaded, todo.items())
+            labelled, used = _store(outcomes, writer, listed, listed - count)
     return Labelled(
         pool=folder,
         labelled=labelled,
-        unchanged=len(stamps) - len(paths),
-        failed=len(paths) - labelled,
-        runtime=model.runtime.name,
-        device=str(model.runtime.device),
+        unchanged=listed - count,
+        failed=count - labelled,
+        runtime=",".join(sorted({each.runtime for each in used})),
+        device=",".join(sorted({each.device for each in used})),
         images_per_second=labelled / max(monotonic() - started, 1e-9),
     )
 
 
-def _default_folder(images: str | os.PathLike[str], fingerprint: str, keep: int | None) -> Path:
-    source = Path(images).expanduser()
-    source = source.resolve() if source.is_dir() else absolute(source)
+def _load(model: Model | ModelSource | None, runtime: str | None, device: str | None, ray: bool) -> Model:
+    """Also where other processes will do the work: a mistake shows once, and before there is a pool."""
+    if isinstance(model, Model):
+        if ray:
+            raise UserError("Ray's workers load the model themselves. Pass its run folder or file, not a loaded model.")
+        if runtime or device:
+            raise UserError("A loaded model keeps its runtime and device. Pass them to mtdetr.load instead.")
+        return model
+    if not ray:
+        return load_fastest(model, runtime=runtime, device=next(iter(named_devices(device)), device))
+    require_ray()
+    if device not in (None, "cpu", "cuda"):
+        raise UserError(f"Ray assigns the devices, so --device can be cpu or cuda, and not {device}.")
+    return load(model, device="cpu")  # The machine that drives a cluster often has no GPU.
+
+
+def _on_ray(order: Order, todo: Worklist, device: str | None, workers: ExitStack) -> Iterable[Outcome]:
+    workers.enter_context(ray_session())
+    from mtdetr.pool.cluster import label_on_ray
+
+    return workers.enter_context(closing(label_on_ray(order, todo.items(), len(todo), device)))
+
+
+def _store(outcomes: Iterable[Outcome], writer: PoolWriter, total: int, done: int) -> tuple[int, set[Started]]:
+    """How many rows there were, and what computed them."""
+    rows, used = 0, set()
+    with progress("Labelling", total, "images", completed=done) as bar:
+        for outcome in outcomes:
+            if isinstance(outcome, Started):
+                used.add(outcome)
+                continue
+            if isinstance(outcome, Failure):
+                writer.fail(outcome.path, outcome.reason)
+            else:
+                writer.add(outcome)
+                rows += 1
+            bar.advance()
+    return rows, used
+
+
+def _default_folder(images: str | os.PathLike[str], order: Order) -> Path:
+    source = locate(images)
+    if isinstance(source, Path):
+        source = source.resolve() if source.is_dir() else absolute(source)
     name = re.sub(r"\W+", "-", source.name).strip("-")[:40] or "images"
     place = hashlib.sha256(os.fsencode(source)).hexdigest()[:6]
-    return POOLS / f"{name}-{place}-{fingerprint[:8]}{f'-keep{keep}' if keep else ''}"
-
-
-def _outcomes(model: Model, paths: list[str], batch_size: int | None) -> Iterator[tuple[str, Result | str]]:
-    """Each path with its result, or with the reason why it has none."""
-    for index, outcome in model.stream(paths, batch_size):
-        path = paths[index]
-        if isinstance(outcome, ImageError):
-            yield path, outcome.reason
-        elif path.encode(errors="replace").decode() != path:
-            yield path, "its path is not UTF-8, which Parquet needs; rename it"
-        elif not all(np.isfinite(array).all() for array in (outcome.boxes, outcome.probs, outcome.embedding)):
-            yield path, "the model's output is not finite"
-        else:
-            yield path, outcome
+    return POOLS / f"{name}-{place}-{order.fingerprint[:8]}{f'-keep{order.keep}' if order.keep else ''}"

@@ -1,14 +1,13 @@
 """What a pool says about itself."""
 
 import json
-from pathlib import Path
 from typing import Self
 from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from mtdetr.errors import UserError, first_problem, refuse_newer_format
-from mtdetr.files import write_text
+from mtdetr.locations import Location
 from mtdetr.model.card import ModelCard
 
 FORMAT_VERSION = 1
@@ -40,7 +39,7 @@ class Manifest(BaseModel):
         )
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = folder / MANIFEST_NAME
         if not path.is_file():
             problem = "is not a pool" if folder.exists() else "does not exist"
@@ -52,6 +51,3 @@ class Manifest(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             reason = first_problem(error) if isinstance(error, ValidationError) else error
             raise UserError(f"{path} is damaged ({reason}). Label the images again into another --out.") from None
-
-    def write(self, folder: Path) -> None:
-        write_text(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")

@@ -2,32 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
+from mtdetr.locations import Stamp
 from mtdetr.model.result import Floats, Result
 from mtdetr.pool.manifest import Manifest
 
 DOUBTFUL_QUERIES = 10
-
-
-class Stamp(NamedTuple):
-    """Tells a file from another under the same name without reading it."""
-
-    size_bytes: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, path: str) -> Self | None:
-        """None if the file can't be reached."""
-        try:
-            status = Path(path).stat()
-        except (OSError, ValueError):
-            return None
-        return cls(status.st_size, status.st_mtime_ns)
 
 
 def uncertainty(probs: Floats) -> float:

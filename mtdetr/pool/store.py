@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from mtdetr.console import say
 from mtdetr.errors import UserError
+from mtdetr.locations import Location, locate
 from mtdetr.pool.manifest import MANIFEST_NAME, Manifest
 from mtdetr.pool.rows import Row, from_batch
 
@@ -24,15 +25,15 @@ ROWS_PER_READ = 512
 
 @dataclass(frozen=True)
 class Pool:
-    path: Path
+    path: Location
     manifest: Manifest
 
-    def parts(self) -> list[Path]:
+    def parts(self) -> list[Location]:
         return sorted(self.path.glob("[!._]*.parquet"))
 
-    def read_part(self, part: Path, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    def read_part(self, part: Location, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         try:
-            with pq.ParquetFile(part) as file:
+            with pq.ParquetFile(part if isinstance(part, Path) else part.open("rb")) as file:
                 if (file.schema_arrow.metadata or {}).get(FINGERPRINT_KEY) != self.manifest.fingerprint.encode():
                     raise UserError(f"{part} does not come from this pool's model. Move it out of the pool.")
                 yield from file.iter_batches(ROWS_PER_READ, columns=columns)
@@ -76,7 +77,7 @@ def open_pool(source: PoolSource | None = None) -> Pool:
     if source is None:
         source = newest_pool()
         say(f"Using the newest pool, {source}.")
-    path = Path(source).expanduser()
+    path = locate(source)
     return Pool(path, Manifest.read(path))
 
 

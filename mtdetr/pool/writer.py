@@ -1,11 +1,10 @@
-"""Changes a pool in steps that are each one rename, so that it is whole at every moment."""
+"""Changes a pool in steps that are each one rename or removal, so that it is whole at every moment."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path
 from time import monotonic
 from uuid import uuid4
 
@@ -13,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtdetr.errors import UserError
-from mtdetr.files import LOCK_NAME, replacing, sole_writer, write_text
+from mtdetr.interrupts import uninterrupted
+from mtdetr.locations import Location, Stamp
+from mtdetr.pool.folders import HeldFolder, holding, is_vacant
 from mtdetr.pool.manifest import MANIFEST_NAME, Manifest
-from mtdetr.pool.rows import Row, Stamp, stamps, to_table
+from mtdetr.pool.rows import Row, stamps, to_table
 from mtdetr.pool.store import FAILURES_NAME, FINGERPRINT_KEY, Pool
 
 BYTES_PER_PART = 64 * 2**20
@@ -33,33 +34,32 @@ class _Unsaved:
 
 
 class PoolWriter:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, folder: HeldFolder, manifest: Manifest) -> None:
+        self._folder = folder
+        self._pool = Pool(folder.path, manifest)
         self._unsaved = _Unsaved()
-        self._failures = pool.failures()
+        self._failures = self._pool.failures()
 
-    def make_room(self, images: Mapping[str, Stamp | None]) -> list[str]:
-        """Removes the rows of images that have changed, and returns the images that now have no row.
+    def make_room(self, images: MutableMapping[str, Stamp | None]) -> None:
+        """Removes the rows of images that have changed, and leaves in `images` those that now have no row.
 
         Old rows go before new ones come, so no reader meets an image twice. An image that can't be reached keeps
         its row: its disk may only be unplugged.
         """
-        missing = dict.fromkeys(images)
+        self._failures = {
+            path: reason for path, reason in self._failures.items() if path not in images and Stamp.of(path)
+        }
         for part in self._pool.parts():
             current: list[bool] = []
             for batch in self._pool.read_part(part, ["path", *Stamp._fields]):
                 for path, stamp in zip(batch["path"].to_pylist(), stamps(batch), strict=True):
                     current.append(images.get(path) in (None, stamp))
                     if current[-1]:
-                        missing.pop(path, None)
+                        images.pop(path, None)
             if not any(current):
-                part.unlink()
+                self._folder.remove(part.name)
             elif not all(current):
-                self._write(pa.Table.from_batches(self._pool.read_part(part)).filter(current), part)
-        self._failures = {
-            path: reason for path, reason in self._failures.items() if path not in images and Stamp.of(path)
-        }
-        return list(missing)
+                self._write(pa.Table.from_batches(self._pool.read_part(part)).filter(current), part.name)
 
     def add(self, row: Row) -> None:
         unsaved = self._unsaved
@@ -73,22 +73,22 @@ class PoolWriter:
 
     def save(self) -> None:
         if self._unsaved.rows:
-            self._write(to_table(self._unsaved.rows), self._pool.path / self._unsaved.name)
+            self._write(to_table(self._unsaved.rows), self._unsaved.name)
         self._unsaved = _Unsaved()
         failures = [{"path": path, "reason": reason} for path, reason in sorted(self._failures.items())]
-        write_text(self._pool.path / FAILURES_NAME, json.dumps(failures, indent=2) + "\n")
+        self._folder.write(FAILURES_NAME, f"{json.dumps(failures, indent=2)}\n".encode())
 
-    def _write(self, table: pa.Table, part: Path) -> None:
+    def _write(self, table: pa.Table, name: str) -> None:
         table = table.replace_schema_metadata({FINGERPRINT_KEY: self._pool.manifest.fingerprint})
-        with replacing(part) as partial:
-            pq.write_table(table, partial, compression="zstd", use_dictionary=False)
+        content = pa.BufferOutputStream()
+        pq.write_table(table, content, compression="zstd", use_dictionary=False)
+        self._folder.write(name, content.getvalue())
 
 
-def _continued(folder: Path, wanted: Manifest) -> Manifest:
+def _continued(folder: Location, wanted: Manifest) -> Manifest:
     """The manifest that `folder` should have, if rows like those of `wanted` may go into it."""
     if not (folder / MANIFEST_NAME).exists():
-        left_by_a_kill = {LOCK_NAME, f".{MANIFEST_NAME}.partial"}
-        if folder.is_file() or any(entry.name not in left_by_a_kill for entry in folder.glob("*")):
+        if not is_vacant(folder):
             raise UserError(f"{folder} is neither a pool nor an empty folder. Choose another --out.")
         return wanted
     found = Manifest.read(folder)
@@ -103,16 +103,15 @@ def _continued(folder: Path, wanted: Manifest) -> Manifest:
 
 
 @contextmanager
-def writing(folder: Path, wanted: Manifest) -> Iterator[PoolWriter]:
+def writing(folder: Location, wanted: Manifest) -> Iterator[PoolWriter]:
     """Creates or continues a pool. What was added is saved however the block ends."""
     _continued(folder, wanted)  # Taking the lock writes a file, which a folder that isn't ours must not get.
-    with sole_writer(folder):
+    with holding(folder) as held:
         manifest = _continued(folder, wanted)
-        for partial in folder.glob(".*.partial"):
-            partial.unlink()
-        manifest.write(folder)
-        writer = PoolWriter(Pool(folder, manifest))
+        held.write(MANIFEST_NAME, f"{manifest.model_dump_json(indent=2)}\n".encode())
+        writer = PoolWriter(held, manifest)
         try:
             yield writer
         finally:
-            writer.save()
+            with uninterrupted():
+                writer.save()

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from urllib.parse import quote
 
-from filelock import FileLock
-
 from mtdetr.console import say
 from mtdetr.errors import UserError
+from mtdetr.files import locked
+from mtdetr.locations import Location
 from mtdetr.pool.store import PoolSource, open_filled_pool
 from mtdetr.review.ports import LOOPBACK, free_port
+from mtdetr.review.previews import local_folder
 
 if TYPE_CHECKING:
     from mtdetr.review.server import AppServer
@@ -29,7 +29,7 @@ class Review:
     """A running App. It stops when this is closed or dropped, and the database stops when Python ends."""
 
     url: str
-    pool: Path
+    pool: Location
     dataset: str
     """The name to give `fiftyone.load_dataset`."""
     images: int
@@ -71,7 +71,7 @@ def review(pool: PoolSource | None = None, *, port: int = 5151, open_browser: bo
         # The server takes seconds to start, and does so during the import.
         server = AppServer(port)
         try:
-            with FileLock(opened.path / IMPORT_LOCK_NAME):
+            with locked(local_folder(opened.path) / IMPORT_LOCK_NAME):
                 dataset = open_dataset(opened)
                 imported = import_pool(opened, dataset)
             server.wait_until_listening()

@@ -2,6 +2,7 @@
 
 import re
 from itertools import cycle
+from pathlib import Path
 
 import fiftyone as fo
 from fiftyone.core.odm.dataset import ActiveFields
@@ -22,7 +23,8 @@ def open_dataset(pool: Pool) -> fo.Dataset:
     if names:
         dataset = fo.load_dataset(names[0], reload=True)
     else:
-        title = re.sub(r"[^A-Za-z0-9]+", "-", pool.path.resolve().name).strip("-")[:60] or "pool"
+        folder = pool.path.resolve() if isinstance(pool.path, Path) else pool.path
+        title = re.sub(r"[^A-Za-z0-9]+", "-", folder.name).strip("-")[:60] or "pool"
         dataset = fo.Dataset(title + ending, persistent=True)
     if INFO_KEY not in dataset.info:
         _set_up(dataset, pool)

@@ -20,8 +20,9 @@ from pymongo import UpdateOne
 from mtdetr.console import progress, say
 from mtdetr.data.prefetch import prefetch
 from mtdetr.errors import ImageError
+from mtdetr.locations import Stamp
 from mtdetr.model.result import Result
-from mtdetr.pool.rows import Row, Stamp, from_batch
+from mtdetr.pool.rows import Row, from_batch
 from mtdetr.pool.store import Pool
 from mtdetr.review.previews import file_to_show, preview_path
 
@@ -45,7 +46,7 @@ def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
             known = {sample["path"]: sample for sample in samples.find(query, ["path", "stamp", "filepath"])}
             rows = [row for row in from_batch(batch, pool.manifest) if not _is_current(pool, row, known.get(row.path))]
             writes: list[UpdateOne] = []
-            for row, shown in prefetch(lambda row: (row, _reachable(pool, row)), rows, PREVIEWS_AHEAD):
+            for row, shown in prefetch(lambda row: (row, _reachable(pool, row)), rows, PREVIEWS_AHEAD, waits=True):
                 if shown is None:
                     left_out += 1
                     continue

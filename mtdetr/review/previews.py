@@ -4,9 +4,11 @@ import hashlib
 from pathlib import Path
 
 from PIL import ExifTags, Image
+from platformdirs import user_cache_path
 
 from mtdetr.data.images import read_image
 from mtdetr.files import replacing
+from mtdetr.locations import Location, located
 from mtdetr.pool.rows import Row
 
 # Hidden, so that neither a Parquet reader nor a search for images walks into it.
@@ -15,10 +17,17 @@ BROWSER_FORMATS = frozenset({"JPEG", "MPO", "PNG", "WEBP"})
 BROWSER_SUFFIXES = frozenset({".jpeg", ".jpg", ".png", ".webp"})
 
 
-def preview_path(pool: Path, row: Row) -> Path:
+def local_folder(pool: Location) -> Path:
+    """Where review keeps its own files: in the pool, or for one on S3 in the user's cache."""
+    if isinstance(pool, Path):
+        return pool.resolve()
+    return user_cache_path("mtdetr") / "pools" / hashlib.sha256(bytes(pool)).hexdigest()[:16]
+
+
+def preview_path(pool: Location, row: Row) -> Path:
     """A changed image gets a new name, which no browser has cached."""
     digest = hashlib.sha256(repr((row.path, *row.stamp)).encode()).hexdigest()
-    return pool.resolve() / PREVIEWS_NAME / digest[:2] / f"{digest[2:26]}.jpg"
+    return local_folder(pool) / PREVIEWS_NAME / digest[:2] / f"{digest[2:26]}.jpg"
 
 
 def _shows_upright(path: Path) -> bool:
@@ -32,12 +41,12 @@ def _shows_upright(path: Path) -> bool:
         return image.getexif().get(ExifTags.Base.Orientation, 1) == obeyed.get(ExifTags.Base.Orientation, 1)
 
 
-def file_to_show(pool: Path, row: Row) -> Path:
-    """The image itself where that will do, or else an upright copy of the same size."""
-    if _shows_upright(Path(row.path)):
-        return Path(row.path)
+def file_to_show(pool: Location, row: Row) -> Path:
+    """The image itself where that will do, or else an upright copy of the same size. The App reads no S3."""
+    if isinstance(image := located(row.path), Path) and _shows_upright(image):
+        return image
     preview = preview_path(pool, row)
     if not preview.exists():
         with replacing(preview) as partial:
-            read_image(row.path).save(partial, "JPEG", quality=95, xmp=b"")
+            read_image(row.path).save(partial, "JPEG", quality=95)
     return preview

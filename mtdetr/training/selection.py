@@ -11,8 +11,9 @@ from mtdetr.console import say
 from mtdetr.data.coco import read_coco, read_json, write_coco
 from mtdetr.data.dataset import UNNAMED, read_dataset
 from mtdetr.data.labels import LabelSet
-from mtdetr.data.listing import list_images
+from mtdetr.data.listing import find_images
 from mtdetr.errors import UserError
+from mtdetr.locations import Location
 from mtdetr.runs import RunFolder
 
 FEWEST_FOR_HOLDOUT = 20
@@ -22,7 +23,7 @@ LARGEST_HOLDOUT = 200
 @dataclass(frozen=True)
 class TrainingData:
     labelled: LabelSet
-    unlabelled: list[Path]
+    unlabelled: list[Location]
     validation: LabelSet | None
 
     def fingerprint(self) -> str:
@@ -37,7 +38,7 @@ class TrainingData:
         return digest.hexdigest()
 
 
-def _identity(path: Path) -> bytes:
+def _identity(path: Location) -> bytes:
     return bytes(path) + str(path.stat().st_size).encode()
 
 
@@ -90,16 +91,18 @@ def _read_labels(config: Config) -> tuple[LabelSet, LabelSet | None, set[Path]]:
     return labelled, validation, others["test"].paths() if "test" in others else set()
 
 
-def _existing_images(source: str) -> list[Path]:
+def _existing_images(source: str) -> set[Location]:
     """A list file can name images that are not there. That should show now, not after the first stage."""
-    listed = list_images(source)
+    listed = set(find_images(source))
     missing = {path for path in listed if not path.is_file()}
     if missing:
-        problem = f"{len(missing)} of the {len(listed)} images in {source} don't exist, such as {min(missing)}."
+        problem = (
+            f"{len(missing)} of the {len(listed)} images in {source} don't exist, such as {min(map(str, missing))}."
+        )
         if len(missing) == len(listed):
             raise UserError(f"{problem} A list's relative paths start at its own folder.")
         say(f"{problem} They are left out.")
-    return [path for path in listed if path not in missing]
+    return listed - missing
 
 
 def select_data(config: Config) -> TrainingData:
@@ -131,7 +134,8 @@ def select_data(config: Config) -> TrainingData:
         raise UserError("The images chosen for training have no boxes. Raise --label-count, or choose another --seed.")
 
     pool -= labelled.paths() | test_images | (validation.paths() if validation else set())
-    return TrainingData(labelled, [] if config.supervised_only else sorted(pool), validation)
+    unlabelled = sorted(pool, key=lambda path: (not isinstance(path, Path), path))
+    return TrainingData(labelled, [] if config.supervised_only else unlabelled, validation)
 
 
 def store_selection(data: TrainingData, run: RunFolder) -> None:

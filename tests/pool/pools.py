@@ -3,12 +3,15 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from mtdetr.locations import Stamp
 from mtdetr.model.result import Result
 from mtdetr.pool.manifest import Manifest
-from mtdetr.pool.rows import Row, Stamp
+from mtdetr.pool.rows import Row
+from mtdetr.pool.store import open_pool
 from mtdetr.pool.writer import writing
 
 CLASSES = ("cat", "$dog <b>")
@@ -35,6 +38,21 @@ def write_images(folder, count):
     return folder
 
 
+def names(pool, **options):
+    """As a reader that knows nothing of mtdetr sees them."""
+    table = pq.read_table(pool, **options)
+    return sorted(Path(path).name for path in table["path"].to_pylist()) if len(table) else []
+
+
+def assert_same_rows(pool, other):
+    """Whichever process or batch an image fell into, and wherever it was read from."""
+    rows, expected = (sorted(open_pool(each).rows(), key=lambda row: row.path) for each in (pool, other))
+    assert [Path(row.path).name for row in rows] == [Path(row.path).name for row in expected] != []
+    for row, wanted in zip(rows, expected, strict=True):
+        for column in ("boxes", "probs", "embedding"):
+            np.testing.assert_allclose(getattr(row.result, column), getattr(wanted.result, column), atol=1e-3)
+
+
 def made_up_row(path, uncertainty=0.5, embedding=(1, 0), size=(80, 40)):
     """A dog and a cat above their thresholds, and a dog that only the cat's threshold would let through."""
     boxes = np.float32([[8, 4, 24, 20], [20, 10, 40, 40], [0, 0, 8, 8]])
@@ -43,9 +61,10 @@ def made_up_row(path, uncertainty=0.5, embedding=(1, 0), size=(80, 40)):
     return Row(str(path), Stamp.of(str(path)) or Stamp(0, 0), uncertainty, result)
 
 
-def write_pool(folder: Path, rows):
+def write_pool(folder, rows):
     with writing(folder, Manifest(**MANIFEST)) as writer:
-        missing = set(writer.make_room({row.path: row.stamp for row in rows}))
+        missing = {row.path: row.stamp for row in rows}
+        writer.make_room(missing)
         for row in rows:
             if row.path in missing:
                 writer.add(row)

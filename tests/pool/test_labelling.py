@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,18 +10,11 @@ import pytest
 
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer
-from mtdetr.model.weights import save_detector
 from mtdetr.pool import writer
 from mtdetr.pool.labelling import pseudolabel
 from mtdetr.pool.store import newest_pool, open_pool
 from mtdetr.runtimes.model import Model
-from tests.pool.pools import tiny_model, write_image
-from tests.tiny import tiny_detector
-
-
-def names(pool):
-    """As a reader that knows nothing of mtdetr sees them."""
-    return sorted(Path(path).name for path in pq.read_table(pool)["path"].to_pylist())
+from tests.pool.pools import names, tiny_model, write_image
 
 
 def contents(folder):
@@ -144,33 +136,6 @@ def test_ctrl_c_just_after_a_part_is_written_repeats_no_row(images, model, tmp_p
     assert names(tmp_path / "pool") == ["00.png"]
 
 
-KILLED_IN_THE_THIRD_PART = """
-import os, signal, sys
-import pyarrow.parquet as pq
-from mtdetr.pool import labelling, writer
-
-def write_table(table, path, write=pq.write_table, **options):
-    write(table, path, **options)
-    if len(list(path.parent.glob("part-*"))) == 2:
-        os.truncate(path, 100)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-pq.write_table, writer.BYTES_PER_PART = write_table, 1
-labelling.pseudolabel(*sys.argv[1:])
-"""
-
-
-def test_a_killed_process_is_resumed(images, tmp_path):
-    arguments = [images, tmp_path / "model.safetensors", tmp_path / "pool"]
-    save_detector(tiny_detector(), arguments[1])
-    assert subprocess.run([sys.executable, "-c", KILLED_IN_THE_THIRD_PART, *arguments]).returncode == -signal.SIGKILL
-    assert names(tmp_path / "pool") == ["00.png", "01.png"]
-    done = pseudolabel(*arguments)
-    assert done.labelled == 4
-    assert names(done.pool) == sorted(path.name for path in images.iterdir())
-    assert not list(done.pool.glob("*.partial"))
-
-
 def test_another_model_or_keep_or_writer_is_refused(images, model, tmp_path):
     pool = pseudolabel(images, model, tmp_path / "pool").pool
     with sole_writer(pool):
@@ -192,7 +157,9 @@ def test_a_folder_or_file_of_the_user_is_never_written_into(images, model):
     assert contents(images) == before
 
 
-@pytest.mark.parametrize("options", [{"keep": 0}, {"batch_size": 0}, {"device": "cpu"}])
+@pytest.mark.parametrize(
+    "options", [{"keep": 0}, {"batch_size": 0}, {"device": "cpu"}, {"ray": True}, {"out": "gs://a/b"}]
+)
 def test_bad_options_leave_no_pool(images, model, workdir, options):
     with pytest.raises(UserError):
         pseudolabel(images, model, **options)

@@ -7,6 +7,7 @@ import pytest
 
 from mtdetr.review.ports import free_port
 from tests.pool.pools import made_up_row, write_images, write_pool
+from tests.pool.s3_server import bucket, s3_server  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import pytest
 from mtdetr.errors import UserError
 from mtdetr.pool import store
 from mtdetr.pool.store import open_pool
+from mtdetr.s3 import S3Path
 from tests.pool.pools import made_up_row, write_image, write_pool
 
 
@@ -36,6 +37,16 @@ def test_samples_hold_the_thresholded_boxes_most_uncertain_first(load, pool, ima
         ("cat", 0.6, pytest.approx([0.1, 0.1, 0.2, 0.4])),
     ]
     assert sample.predictions == sample.labels
+
+
+def test_a_pool_and_images_on_s3_are_shown_from_local_copies(load, bucket, images, tmp_path):
+    source = bucket.upload(images[0].parent, "images")
+    pool = write_pool(S3Path.parse(bucket / "pool"), [made_up_row(f"{source}/{path.name}") for path in images])
+    bucket.put(f"images/{images[0].name}", b"changed since")
+    dataset, imported = load(pool)
+    assert (imported, load(pool)[1]) == (4, 0)
+    assert sorted(dataset.values("path")) == [f"{source}/{path.name}" for path in images[1:]]
+    assert all(Path(file).is_relative_to(tmp_path) and Path(file).is_file() for file in dataset.values("filepath"))
 
 
 def test_the_annotate_tab_can_describe_every_field(load, pool):

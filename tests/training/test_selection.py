@@ -2,11 +2,15 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.errors import UserError
 from mtdetr.settings import build_config
 from mtdetr.training.selection import hold_out, select_data
+from mtdetr.training.train import train
+from tests.pool.s3_server import bucket, s3_server  # noqa: F401
+from tests.tiny import TINY_TRAINING
 
 
 def select(**settings):
@@ -25,6 +29,22 @@ def test_validation_and_labelled_images_stay_out_of_the_pool(shapes):
     assert select(data=str(shapes / "data"), unlabeled=str(shapes)).unlabelled == sorted(
         (shapes / "unlabeled").iterdir()
     )
+
+
+def test_unlabelled_images_on_s3_teach_what_they_do_on_disk(shapes, bucket, tmp_path):  # noqa: F811
+    source = bucket.upload(shapes / "unlabeled", "images")
+    teachers = []
+    for name, unlabeled in (("s3", source), ("disk", shapes / "unlabeled")):
+        run = train(shapes / "data", unlabeled=unlabeled, steps=4, out=tmp_path / name, settings=TINY_TRAINING)
+        teachers.append(load_file(run.path / "state.safetensors"))
+    assert "student-teacher" in (tmp_path / "s3" / "metrics.jsonl").read_text()
+    assert all(tensor.equal(teachers[1][name]) for name, tensor in teachers[0].items())
+
+    settings = {"data": str(shapes / "data"), "unlabeled": [source, str(shapes / "unlabeled")]}
+    before = select(**settings)
+    assert len(before.unlabelled) == 24
+    bucket.put(f"images/{before.unlabelled[-1].name}", b"changed")
+    assert select(**settings).fingerprint() != before.fingerprint()
 
 
 def test_with_no_validation_set_some_images_are_held_out(shapes):
