@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from mtdetr.config import Config
 from mtdetr.errors import UserError, first_problem
+from mtdetr.locations import is_address
 
 Settings = dict[str, Any]
 
@@ -63,7 +64,8 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
     def located(value: Any) -> Any:
         if isinstance(value, list):
             return [located(item) for item in value]
-        return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
+        is_path = isinstance(value, str) and not is_address(value)
+        return str(path.parent / Path(value).expanduser()) if is_path else value
 
     # `init` and `backbone_weights` can also be names, which stay as they are.
     paths = ["data", "val", "unlabeled"]

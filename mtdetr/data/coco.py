@@ -3,17 +3,19 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import nan
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from pydantic import TypeAdapter, ValidationError
 
 from mtdetr.data.formats.coco_images import find_images
 from mtdetr.data.formats.collector import EMPTY, Box, Collector
 from mtdetr.data.labels import Fault, LabelSet
 from mtdetr.data.listing import absolute
-from mtdetr.errors import UserError
+from mtdetr.errors import UserError, first_problem
 from mtdetr.files import replacing
 from mtdetr.text import counted
 
@@ -21,28 +23,32 @@ from mtdetr.text import counted
 Text = str | int | float
 
 
-class Category(msgspec.Struct):
+@dataclass(slots=True)
+class Category:
     id: int
     name: Text
     supercategory: Text | None = None
 
 
-class ImageEntry(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class ImageEntry:
     id: Text
     file_name: Text
     width: float | None = None
     height: float | None = None
 
 
-class Annotation(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Annotation:
     image_id: Text
     category_id: int | None = None
     bbox: tuple[float | None, ...] | None = None
-    iscrowd: bool | float | str | None = False
-    ignore: bool | float | str | None = False
+    iscrowd: bool | None = False
+    ignore: bool | None = False
 
 
-class CocoFile(msgspec.Struct):
+@dataclass(slots=True)
+class CocoFile:
     images: list[ImageEntry]
     categories: list[Category]
     annotations: list[Annotation]
@@ -62,7 +68,7 @@ def load_coco(file: Path) -> Any:
     try:
         return msgspec.json.decode(file.read_bytes(), type=CocoFile, strict=False)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        # msgspec keeps to the standard. Python's json also reads what it writes (NaN), and what Windows saves.
+        # msgspec keeps to the standard. The slower json and pydantic also take NaN, a byte-order mark, and "07" for 7.
         return read_json(file)
 
 
@@ -72,9 +78,10 @@ def is_coco(content: Any) -> bool:
 
 def _validated(file: Path, content: Any) -> CocoFile:
     try:
-        coco = msgspec.convert(content, CocoFile, strict=False)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{file} is not a COCO label file ({error}). Export the labels as COCO, VOC or YOLO.") from None
+        coco = content if isinstance(content, CocoFile) else TypeAdapter(CocoFile).validate_python(content)
+    except ValidationError as error:
+        problem = first_problem(error) if isinstance(content, dict) else "it has no `images` and `annotations`"
+        raise UserError(f"{file} is not a COCO label file ({problem}). Export as COCO, Pascal VOC or YOLO.") from None
     for kind, entries in (("image", coco.images), ("category", coco.categories)):
         if repeated := [key for key, count in Counter(str(entry.id) for entry in entries).items() if count > 1]:
             raise UserError(
@@ -92,10 +99,6 @@ def _real_categories(coco: CocoFile) -> dict[int, str]:
     return names
 
 
-def _is_set(flag: bool | float | str | None) -> bool:
-    return flag.lower() in ("1", "true", "t", "yes", "y", "on") if isinstance(flag, str) else bool(flag)
-
-
 def _boxes(annotations: list[Annotation], names: dict[int, str], path: Path, collector: Collector) -> Iterator[Box]:
     for annotation in annotations:
         written = annotation.bbox and [nan if value is None else value for value in annotation.bbox]
@@ -107,7 +110,7 @@ def _boxes(annotations: list[Annotation], names: dict[int, str], path: Path, col
         if written and len(written) == 4:
             x, y, width, height = written
             corners = x, y, x + width, y + height
-        yield names[annotation.category_id], corners, _is_set(annotation.iscrowd) or _is_set(annotation.ignore), written
+        yield names[annotation.category_id], corners, bool(annotation.iscrowd or annotation.ignore), written
 
 
 def _located(file: Path, images: list[ImageEntry], collector: Collector) -> dict[Path, ImageEntry]:

@@ -4,19 +4,22 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mtdetr.data.coco import read_coco
+from mtdetr.data.coco import load_coco, read_coco
 from mtdetr.data.formats import per_image, voc, yolo
 from mtdetr.data.formats.coco_folder import read_coco_files, top_files, unlisted_images
-from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, folded, is_image, split_of
+from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, folded, split_of
 from mtdetr.data.formats.per_image import Found
 from mtdetr.data.formats.tree import Tree, normal
-from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, NAMES_FILE, read_description
-from mtdetr.data.labels import LabelSet, Note, Skipped
+from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, read_description
+from mtdetr.data.formats.yolo_names import NAMES_FILE
+from mtdetr.data.labels import Fault, LabelSet, Note, Skipped
 from mtdetr.errors import UserError
+from mtdetr.locations import is_address
 
 __all__ = ["UNNAMED", "Dataset", "read_dataset"]
 
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+NO_IMAGES = "None of the images were found. If the export left them out, put them in images/ beside the labels"
 EXPORT_AGAIN = "Export the labels as COCO, Pascal VOC or YOLO."
 
 
@@ -64,7 +67,7 @@ def _read_file(file: Path) -> Found:
     suffix = file.suffix.lower()
     if suffix in DESCRIPTION_SUFFIXES:
         return per_image.read_described(read_description(normal(file), stay=False), Tree())
-    if NAMES_FILE.fullmatch(file.name) and (found := per_image.read_folder(normal(file.parent), Tree(), "yolo")):
+    if NAMES_FILE.fullmatch(file.name) and (found := per_image.read_folder(normal(file.parent), Tree(), wanted="yolo")):
         return found
     if suffix == ".xml":
         if problem := voc.problem_with(file):
@@ -74,9 +77,13 @@ def _read_file(file: Path) -> Found:
         return per_image.read_label(normal(file), "yolo") if yolo.has_rows(file) else per_image.read_list(normal(file))
     if suffix in ARCHIVES:
         raise UserError(f"{file} is an archive. Unpack it, and name the folder.")
-    if suffix == ".csv" or is_image(file.name):
-        raise UserError(f"{file} is not a COCO, Pascal VOC or YOLO label file. Name one, or the data set's folder.")
-    return "coco", {split_of(file.name): read_coco(file)}
+    try:
+        content = load_coco(file)
+    except UserError:
+        if suffix == ".json":
+            raise
+        raise UserError(f"{file} is not a COCO, Pascal VOC or YOLO label file. Name one, or its folder.") from None
+    return "coco", {split_of(file.name): read_coco(file, content)}
 
 
 def _advice(tree: Tree, folder: Path) -> str:
@@ -99,9 +106,7 @@ def _read_folder(path: Path, notes: list[Note]) -> Found:
     found: Found | None
     if splits := read_coco_files(path, top_files(path), broken):
         found = "coco", splits
-    elif description := per_image.description_in(tree, folder):
-        found = per_image.read_described(description, tree, folder)
-    elif not (found := per_image.read_folder(folder, tree)):
+    elif not (found := per_image.read_descriptions_in(folder, tree) or per_image.read_folder(folder, tree)):
         splits = read_coco_files(folder, tree.find(".json", within=folder), broken)
         found = ("coco", splits) if splits else None
     # Among COCO files, a broken one may well be a split.
@@ -137,6 +142,8 @@ def _lookalike_classes(classes: tuple[str, ...]) -> list[Note]:
 
 def read_dataset(source: str | os.PathLike[str]) -> Dataset:
     """COCO, Pascal VOC or YOLO labels, from their folder or from one of their files."""
+    if is_address(source):
+        raise UserError(f"Labels and their images must be on this machine. Copy {source} here, or mount it.")
     path = Path(source).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a folder of COCO, Pascal VOC or YOLO labels, or a label file.")
@@ -147,6 +154,9 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
         notes += unlisted_images(splits.values())
     else:
         splits = _without_repeats(splits, notes)
+    faults = {item.fault for labels in splits.values() for item in labels.skipped}
+    if Fault.MISSING_IMAGE in faults and not any(labels.examples for labels in splits.values()):
+        notes.append(Note(NO_IMAGES))
     shared = LabelSet((), (), [])
     for labels in splits.values():
         shared = labels.with_classes(shared.classes, shared.category_ids)

@@ -4,7 +4,7 @@ import colorsys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from mtdetr.data.images import read_image
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # it imports torch, which `check` does without
 
 TILE_SIDE = 480
 GAP = 6
+DARK = 115
 GOLDEN_RATIO = 0.618034
 
 
@@ -34,7 +35,8 @@ def draw_boxes(image: Image.Image, boxes: Any, labels: Sequence[int], captions: 
         left, top = max(0, min(x0, tile.width - length)), max(0, y0 - 14)
         if caption:
             canvas.rectangle((left, top, left + length, top + 14), fill=class_colour(label))
-            canvas.text((left + 2, top), caption, fill="black", font=font)
+            is_dark = ImageColor.getcolor(class_colour(label), "L") in range(DARK)
+            canvas.text((left + 2, top), caption, fill="white" if is_dark else "black", font=font)
     return tile
 
 

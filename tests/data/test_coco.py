@@ -3,8 +3,11 @@ import json
 import pytest
 from PIL import Image
 
+from mtdetr.data.coco import read_coco, read_json, write_coco
 from mtdetr.data.dataset import read_dataset
 from mtdetr.errors import UserError
+from tests.data import exports
+from tests.data.exports import IMAGE, noted
 
 CATEGORIES = [{"id": 9_000_000_000, "name": "dog"}, {"id": 0, "name": "cat"}]
 
@@ -31,6 +34,13 @@ def write(folder, boxes=((0, [10, 5, 20, 10]),), name="labels.json", categories=
         {"width": None, "height": None},
         {"file_name": "C:\\Users\\someone\\images\\a.jpg"},
         {"file_name": "/elsewhere/a.jpg"},
+        {"file_name": "A.JPG"},
+        {"file_name": "images/c9822ed1-a.jpg"},
+        {"file_name": "/data/local-files/?d=%61.jpg"},
+        {"file_name": "https://example.com/a.jpg?signature=" + "x" * 300},
+        {"width": -1, "height": "0"},
+        {"score": float("nan")},
+        {"boxes": [("0", ["010", "5.0", 20, 10])]},
         {"width": 200, "height": 100, "boxes": [(0, [20, 10, 40, 20])]},
     ],
 )
@@ -81,18 +91,62 @@ def test_ambiguous_and_broken_files_are_refused(tmp_path):
         read_dataset(tmp_path / "a.json")
 
 
+def naming(*names):
+    images = [{"id": number, "file_name": name} for number, name in enumerate(names)]
+    annotations = [{"image_id": 0, "category_id": 0, "bbox": [1, 1, 5, 5]}]
+    return json.dumps({"images": images, "annotations": annotations, "categories": CATEGORIES})
+
+
 @pytest.mark.parametrize(
-    ("case", "images", "boxes", "classes"),
+    ("labels", "images"),
     [
-        ("coco-roboflow-dummy0", 2, 28, 13),
-        ("coco-cvat", 3, 16, 20),
-        ("coco-id-gaps-crowd", 2, 3, 3),
-        ("coco-labelstudio", 2, 13, 7),
-        ("coco-fiftyone-GENERATED", 3, 6, 3),
+        ("annotations/instances_{}2017.json", "{}2017"),
+        ("labels/{}.json", "{}_pictures"),
+        ("export/{}/annotations/instances_default.json", "export/{}/images/default"),
+        ("{}.json", "JPEGImages/{}/day 1"),
     ],
 )
-def test_real_exports(shared_data, case, images, boxes, classes):
-    dataset = read_dataset(shared_data / "formats" / case)
-    examples = [example for labels in dataset.splits.values() for example in labels.examples]
-    assert (len(examples), sum(len(e.boxes) for e in examples), len(dataset.classes)) == (images, boxes, classes)
-    assert dataset.skipped == []
+def test_each_split_finds_its_own_images_though_they_are_named_alike(tmp_path, labels, images):
+    for split in ("train", "val"):
+        exports.write(
+            tmp_path, {labels.format(split): naming("1.jpg", "2.jpg"), f"{images.format(split)}/1.jpg": IMAGE}
+        )
+    exports.write(tmp_path, {f"{images.format('train')}/2.jpg": IMAGE, "annotations/captions_val.json": naming()})
+    dataset = read_dataset(tmp_path)
+    assert dataset.splits["train"].paths() == {tmp_path / images.format("train") / name for name in ("1.jpg", "2.jpg")}
+    assert dataset.splits["val"].paths() == {tmp_path / images.format("val") / "1.jpg"}
+    assert [item.path for item in dataset.skipped] == ["2.jpg"]
+
+
+def test_an_export_without_its_images_says_where_to_put_them(tmp_path):
+    exports.write(tmp_path, {"annotations/instances_default.json": naming("a.jpg")})
+    assert noted(read_dataset(tmp_path), "put them in images/") == []
+    assert len(read_dataset(exports.write(tmp_path, {"images/a.jpg": IMAGE})).split("train").examples) == 1
+
+
+def test_conventions_and_other_labels_are_stated(tmp_path):
+    files = {"labels.json": naming("a.jpg", "b.jpg"), "a.jpg": IMAGE, "b.jpg": IMAGE, "c.jpg": IMAGE}
+    dataset = read_dataset(exports.write(tmp_path, files | {"c.txt": exports.ROW}))
+    assert (noted(dataset, "contain no objects"), noted(dataset, "don't list")) == (["b.jpg"], ["c.jpg"])
+    assert (dataset.format, noted(dataset, "YOLO labels too")) == ("coco", [])
+
+
+def test_broken_json_matters_only_among_coco_files(tmp_path):
+    exports.write(tmp_path, {"val.json": '{"images": [', "a.jpg": IMAGE, "a.txt": exports.ROW})
+    assert read_dataset(tmp_path).format == "yolo"
+    with pytest.raises(UserError, match=r"val\.json is not valid JSON"):
+        read_dataset(exports.write(tmp_path, {"train.json": naming("a.jpg")}))
+
+
+def test_what_is_written_reads_back_bit_for_bit(tmp_path):
+    labels = read_dataset(write(tmp_path, [(0, [0.1, 1 / 3, 20.7, 9.9]), (9_000_000_000, [1, 2, 3, 4])])).split("all")
+    labels.examples[0].crowd[1] = True
+    write_coco(labels, file := tmp_path / "run" / "labelled.json")
+    for again in (read_coco(file), read_coco(file, read_json(file))):
+        assert (again.classes, again.category_ids, again.paths()) == (
+            labels.classes,
+            labels.category_ids,
+            labels.paths(),
+        )
+        for field in ("boxes", "labels", "crowd"):
+            assert getattr(again.examples[0], field).tobytes() == getattr(labels.examples[0], field).tobytes()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
-from mtdetr.data.formats.naming import common_end, contradict, folded, is_image, parts_of, split_of
+from mtdetr.data.formats.naming import before_upload, common_end, contradict, folded, is_image, parts_of, split_of
 from mtdetr.data.formats.tree import Tree
 
 SEARCH_DEPTH = 4
@@ -40,11 +40,12 @@ def _as_written(name: str, folders: list[Path]) -> Path | None:
 def _spellings(name: str) -> list[list[str]]:
     """The parts of a path, and of a URL: Label Studio's /data/local-files/?d=a%20b.jpg, or a signed one."""
     url = unquote(name.rpartition("?d=")[2].partition("?")[0])
-    return [parts for parts in (parts_of(name), parts_of(url)) if parts]
+    spellings = [parts for parts in (parts_of(name), parts_of(url)) if parts]
+    return [[before_upload(parts[-1])] for parts in spellings[:1]] + spellings
 
 
 def _search(names: Sequence[str], tree: Tree, taken: set[Path | None], root: Path, split: str) -> list[Path | None]:
-    """By file name alone, in any letter case. A name that several images answer to equally well finds none."""
+    """By file name alone, in any letter case. Where several images or names fit equally well, none is taken."""
     by_name = defaultdict(list)
     for folder, files in tree.files.items():
         for path in (folder / file for file in files if is_image(file)):
@@ -64,7 +65,8 @@ def _search(names: Sequence[str], tree: Tree, taken: set[Path | None], root: Pat
         }
         best = [path for path, rank in ranks.items() if rank == max(ranks.values())]
         found.append(best[0] if len(best) == 1 else None)
-    return found
+    claims = Counter(found)
+    return [path if claims[path] == 1 else None for path in found]
 
 
 def find_images(file: Path, names: Sequence[str]) -> list[Path | None]:

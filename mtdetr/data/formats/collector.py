@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from math import inf, isfinite
 from pathlib import Path
@@ -12,11 +11,11 @@ import numpy as np
 
 from mtdetr.console import progress
 from mtdetr.data.formats.turning import SLACK, Corners, only_frame, quarter_turn, turned_upright
-from mtdetr.data.images import upright_size
+from mtdetr.data.images import Size, upright_size
 from mtdetr.data.labels import Example, Fault, LabelSet, Note, Skipped
+from mtdetr.data.prefetch import prefetch
 from mtdetr.errors import ImageError, UserError
 
-Size = tuple[int, int]
 Box = tuple[str, Corners | None, bool, object]
 """The class name, the corners in pixels, whether AP ignores it, and how the file wrote it."""
 
@@ -76,8 +75,8 @@ class Collector:
     def measure(self, paths: Sequence[Path]) -> Iterator[Size | None]:
         """Each image's upright size. One that can't be read is skipped, and gives None."""
         chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
-        with ThreadPoolExecutor(READERS) as readers, progress("Reading labels", len(paths), "images") as bar:
-            for sizes in readers.map(_sizes, chunks):
+        with progress("Reading labels", len(paths), "images") as bar:
+            for sizes in prefetch(_sizes, chunks, READERS, waits=True):
                 for size in sizes:
                     if isinstance(size, ImageError):
                         self.skip(size.source, size.reason, Fault.BROKEN_IMAGE)
@@ -145,7 +144,7 @@ class Collector:
         for (path, size, boxes, source), own in zip(images, frames, strict=True):
             frame = next(iter(told)) if len(told) == 1 else own
             if frame == "stated" and (turn := quarter_turn(path)):
-                boxes = [(name, box and turned_upright(box, turn, *size), *rest) for name, box, *rest in boxes]
+                boxes = [(box[0], box[1] and turned_upright(box[1], turn, *size), *box[2:]) for box in boxes]
                 self.note(TURNED, path)
             elif frame == "upright":
                 self.note(SWAPPED, path)

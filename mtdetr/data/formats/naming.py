@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import PurePath
+from urllib.parse import unquote
 
 from mtdetr.data.listing import IMAGE_SUFFIXES
 
@@ -71,6 +72,11 @@ def key_of(name: str) -> str:
     while is_image(name):  # converters write a.png.jpg
         name = name.rpartition(".")[0]
     return name
+
+
+def before_upload(name: str) -> str:
+    """Label Studio puts a code before each file's name, and people then add the images under their own."""
+    return unquote(re.sub(r"^[0-9a-f]{8}(-|__)", "", name)).rpartition("/")[2]
 
 
 def parts_of(written: str) -> list[str]:

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from filecmp import cmp
 from pathlib import Path
 
-from mtdetr.data.formats.naming import contradict, essence, has_role, is_image, key_of, parts_of, split_of, suffix_of
+from mtdetr.data.formats.naming import (
+    before_upload,
+    contradict,
+    essence,
+    has_role,
+    is_image,
+    key_of,
+    parts_of,
+    split_of,
+    suffix_of,
+)
 from mtdetr.data.formats.tree import Tree
 from mtdetr.errors import UserError
 
@@ -23,6 +33,8 @@ class Pair:
     label: Path | None
     stray: bool = False
     """The image lies in a folder that no label file points to."""
+    loose: bool = False
+    """If it has no label file, it may have one elsewhere or under another name."""
     others: tuple[Path, ...] = ()
     """Further label files for this image."""
 
@@ -89,6 +101,23 @@ def _precedence(source: Path, homes: list[Path], kind: Kind, named: Path | None)
     return named is None or source.is_relative_to(named), is_alike, kind.usual_folder in own_parts, source in homes
 
 
+def _second_key(label: Path, kind: Kind) -> str:
+    """For a label file whose own name is no image's."""
+    if (uploaded := before_upload(label.name)) != label.name:
+        return key_of(uploaded)
+    return key_of("".join(parts_of(kind.image_named(label))[-1:]))
+
+
+def _refuse_rivals(images: Path, files: list[Path], precedence: dict[Path, tuple[bool, ...]]) -> None:
+    """`files` are one image's label files, best first."""
+    for other in files[1:]:
+        best, rival = files[0].parent, other.parent
+        if rival != best and precedence[rival] == precedence[best] and not cmp(files[0], other, shallow=False):
+            raise UserError(
+                f"{best} and {rival} hold different labels for the images in {images}. Name the one to use."
+            )
+
+
 def pair_up(tree: Tree, kind: Kind, preferred: Collection[Path] = (), named: Path | None = None) -> list[Pair]:
     """Every image of the tree, then every label file that has none.
 
@@ -109,31 +138,30 @@ def pair_up(tree: Tree, kind: Kind, preferred: Collection[Path] = (), named: Pat
                 matched[folder, key] += [source / name for name in names]
 
     orphans = []
-    for label in filter(kind.is_label, unmatched):
-        key, folders = key_of("".join(parts_of(kind.image_named(label))[-1:])), homes[label.parent]
+    second_keys = {label: _second_key(label, kind) for label in filter(kind.is_label, unmatched)}
+    claims = Counter((label.parent, key) for label, key in second_keys.items())
+    for label, key in second_keys.items():
+        folders = homes[label.parent] if claims[label.parent, key] == 1 else []
         folder = next((folder for folder in folders if key in images[folder] and (folder, key) not in matched), None)
         if folder is None:
-            orphans.append(Pair([*folders, label.parent][0], label.name, None, label))
+            orphans.append(Pair([*homes[label.parent], label.parent][0], label.name, None, label))
         else:
             matched[folder, key].append(label)
 
-    for (folder, _), (first, *others) in matched.items():
-        rivals = [file for file in others if precedence[file.parent] == precedence[first.parent]]
-        if rival := next(
-            (file for file in rivals if file.parent != first.parent and not cmp(first, file, False)), None
-        ):
-            raise UserError(
-                f"{first.parent} and {rival.parent} hold different labels for the images in {folder}. "
-                "Name the one to use."
-            )
+    for (folder, _), files in matched.items():
+        _refuse_rivals(folder, files, precedence)
 
-    used = {folder for folder, _ in matched} | {orphan.folder for orphan in orphans}
+    links = {(folder, files[0].parent) for (folder, _), files in matched.items()}
+    used = {folder for folder, _ in links} | {orphan.folder for orphan in orphans}
+    usual = {folder for folder, source in links if essence(source.parts) == essence(folder.parts)}
+    claimed = set(second_keys.values())
     pairs = []
     for folder, keys in images.items():
+        stray = folder not in used
         for key, names in keys.items():
+            loose = not stray and (folder not in usual or key in claimed)
             for name, files in _shared_out(names, matched.get((folder, key), []), kind).items():
-                label, others = files[0] if files else None, tuple(files[1:])
-                pairs.append(Pair(folder, name, folder / name, label, folder not in used, others))
+                pairs.append(Pair(folder, name, folder / name, next(iter(files), None), stray, loose, (*files[1:],)))
     return pairs + orphans
 
 

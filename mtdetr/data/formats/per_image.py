@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from mtdetr.data.formats import voc, yolo
-from mtdetr.data.formats.layout import Layout, by_folder, folders_listed, lay_out, lay_out_folder, list_home, members
+from mtdetr.data.formats.layout import Layout, by_folder, lay_out, lay_out_folder
+from mtdetr.data.formats.lists import folders_listed, list_home, members
 from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, split_of
 from mtdetr.data.formats.pairs import pair_up
 from mtdetr.data.formats.tree import Tree, listing, surroundings
-from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, Description, choose_description
+from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, Description, likeliest_descriptions
 from mtdetr.data.labels import LabelSet, Note
 from mtdetr.errors import UserError
 
@@ -29,15 +30,19 @@ def _formats_around(tree: Tree, folder: Path) -> list[str]:
     return formats_in(tree, folder) or formats_in(tree, Path(folder.anchor))
 
 
-def description_in(tree: Tree, folder: Path) -> Description | None:
-    files = tree.find(*DESCRIPTION_SUFFIXES, within=folder)
-    return choose_description([file for file in files if len(file.relative_to(folder).parts) <= DESCRIPTION_DEPTH])
-
-
 def _description_above(folder: Path) -> Description | None:
     """For its class names, when only a part of the data set was named."""
-    found = (choose_description([above / name for name in listing(above)[0]]) for above in surroundings(folder))
-    return next(filter(None, found), None)
+    files = ([above / name for name in listing(above)[0]] for above in surroundings(folder))
+    for found in filter(None, map(likeliest_descriptions, files)):
+        if any(other.names != found[0].names for other in found):
+            raise UserError(f"The YOLO descriptions in {found[0].file.parent} give different classes. Name one.")
+        return found[0]
+    return None
+
+
+def _fullest(layouts: dict[str, Layout]) -> tuple[str, Layout]:
+    """The format that labels the most images. VOC wins a tie, since YOLO files beside it are converted from it."""
+    return max(layouts.items(), key=lambda item: item[1].labelled_images())
 
 
 def _read(name: str, layout: Layout, source: Path, tree: Tree, description: Description | None = None) -> Found:
@@ -55,30 +60,37 @@ def _read(name: str, layout: Layout, source: Path, tree: Tree, description: Desc
     return name, splits
 
 
-def read_folder(folder: Path, tree: Tree, first: str = "voc") -> Found | None:
-    """One with no description in it. If it has both formats, the YOLO files are as a rule converted from VOC."""
+def read_folder(folder: Path, tree: Tree, description: Description | None = None, wanted: str = "") -> Found | None:
+    """With the splits that its own lists and folders give. The format is the `wanted` one, if it is there."""
     tree.add_with_companions(folder)
-    for name in sorted(_formats_around(tree, folder), key=first.__ne__):
-        tree.add_images_near(folder)
-        layout = lay_out_folder(tree, pair_up(tree, KINDS[name], named=folder), folder)
-        if any(pair.label for pairs in layout.splits.values() for pair in pairs):
-            return _read(name, layout, folder, tree)
-    return None
+    formats = _formats_around(tree, folder)
+    if not formats:
+        return None
+    tree.add_images_near(folder)
+    formats = [wanted] if wanted in formats else formats
+    layouts = {name: lay_out_folder(tree, pair_up(tree, KINDS[name], named=folder), folder) for name in formats}
+    name, layout = _fullest(layouts)
+    if not any(pair.label for pairs in layout.splits.values() for pair in pairs):
+        return None
+    layout.skipped[:0] = description.skipped if description else []
+    return _read(name, layout, folder, tree, description)
 
 
 def read_described(description: Description, tree: Tree, scope: Path | None = None) -> Found:
     """`scope` is the folder that the user named, if it wasn't the description itself."""
     home, named = description.file.parent, [source for each in description.sources.values() for source in each]
+    if not named and (found := read_folder(scope or home, tree, description, "yolo")):
+        return found
     lists = [source for source in named if source.suffix.lower() == ".txt"]
-    folders = {source if source.is_dir() else list_home(source) for source in named}
+    folders = {source if source.is_dir() else source.parent for source in named if source not in lists}
     folders |= {folder for file in lists for folder in folders_listed(file)}
     # Splits that the description forgot lie beside those that it names. Its own folder may hold other data sets, too.
-    tops = [above for folder in folders for above in surroundings(folder) if above.is_relative_to(home)]
-    top = min(tops, key=lambda folder: len(folder.parts), default=None if named else scope or home)
+    tops = [above for folder in sorted(folders) for above in surroundings(folder) if above.is_relative_to(home)]
+    top = min(tops, key=lambda folder: len(folder.parts), default=None)
     for folder in sorted(folders | ({top} if top else set())):
         tree.add_with_companions(folder)
     preferred = {folder for folder in tree.files if folders.intersection((folder, *folder.parents))}
-    # Ultralytics' own VOC.yaml describes a folder that holds the XML files until they are converted.
+    # People write the description first, and convert their XML files later.
     name = "voc" if top and formats_in(tree, top) == ["voc"] else "yolo"
     pairs = pair_up(tree, KINDS[name], preferred)
     listed = {split: held for split, held in members(pairs, description.sources).items() if held}
@@ -89,18 +101,32 @@ def read_described(description: Description, tree: Tree, scope: Path | None = No
     return _read(name, layout, description.file, tree, description)
 
 
+def read_descriptions_in(folder: Path, tree: Tree) -> Found | None:
+    """One for the whole data set, or one in the folder of each split where those were exported one by one."""
+    files = tree.find(*DESCRIPTION_SUFFIXES, within=folder)
+    found = likeliest_descriptions([file for file in files if len(file.relative_to(folder).parts) <= DESCRIPTION_DEPTH])
+    if len(found) < 2:
+        return read_described(found[0], tree, folder) if found else None
+    of_split = {split_of(description.file.parent.relative_to(folder)): description for description in found}
+    if len(of_split) == len(found) and UNNAMED not in of_split:
+        parts = {split: read_described(description, Tree()) for split, description in of_split.items()}
+        if all(name == "yolo" and len(splits) == 1 for name, splits in parts.values()):
+            return "yolo", {split: labels for split, (_, splits) in parts.items() for labels in splits.values()}
+    raise UserError(f"Both {found[0].file} and {found[1].file} describe a YOLO data set. Name the one to use.")
+
+
 def read_list(file: Path) -> Found:
     """A list of images, such as ImageSets/Main/trainval.txt or Darknet's train.txt."""
     tree, home = Tree(), list_home(file)
-    for folder in (home, *sorted(folders_listed(file))):
+    for folder in sorted(folders_listed(file)):
         tree.add_with_companions(folder)
-    formats = _formats_around(tree, home)
-    if not formats:
-        raise UserError(f"There are no VOC or YOLO label files for the images in {file}. Name the data set's folder.")
-    # Label files in a list's own format outnumber any others.
-    listed = {name: members(pair_up(tree, KINDS[name]), {split_of(file.name): [file]}) for name in formats}
-    name = max(formats, key=lambda name: sum(bool(pair.label) for pairs in listed[name].values() for pair in pairs))
-    return _read(name, Layout(listed[name]), file, tree)
+    sources = {split_of(file.name): [file]}
+    layouts = {name: Layout(members(pair_up(tree, KINDS[name]), sources)) for name in _formats_around(tree, home)}
+    if not any(layout.labelled_images() for layout in layouts.values()):
+        raise UserError(
+            f"{file} lists no image that was found with a VOC or YOLO label file. Name the data set's folder."
+        )
+    return _read(*_fullest(layouts), file, tree)
 
 
 def read_label(file: Path, name: str) -> Found:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from PIL import ExifTags, Image
+from PIL import Image
+
+from mtdetr.data.orientation import QUARTER_TURNS, correction
 
 Frame = Literal["stated", "upright"]
 Corners = Sequence[float]
@@ -17,11 +19,10 @@ SLACK = 2
 """Pixels. Tools that count from 1 overshoot the edge."""
 
 
-def quarter_turn(path: Path) -> int | None:
-    """The EXIF orientation, if it is one of those that swap width and height."""
+def quarter_turn(path: Path) -> Image.Transpose | None:
+    """What its EXIF orientation does to it, if that swaps width and height."""
     with Image.open(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return orientation if orientation in (5, 6, 7, 8) else None
+        return turn if (turn := correction(image)) in QUARTER_TURNS else None
 
 
 def only_frame(boxes: Sequence[Corners], width: int, height: int) -> Frame | None:
@@ -31,11 +32,11 @@ def only_frame(boxes: Sequence[Corners], width: int, height: int) -> Frame | Non
     return None if upright == stated else "upright" if upright else "stated"
 
 
-def turned_upright(box: Corners, orientation: int, width: int, height: int) -> Corners:
+def turned_upright(box: Corners, turn: Image.Transpose, width: int, height: int) -> Corners:
     """A box on the stored pixels, on the upright picture of `width` and `height`."""
     top, left, bottom, right = box
-    if orientation in (6, 7):
+    if turn in (Image.Transpose.ROTATE_270, Image.Transpose.TRANSVERSE):
         left, right = width - right, width - left
-    if orientation in (7, 8):
+    if turn in (Image.Transpose.ROTATE_90, Image.Transpose.TRANSVERSE):
         top, bottom = height - bottom, height - top
     return left, top, right, bottom

@@ -1,17 +1,22 @@
 """Reads YOLO: a text file for each image, with a row for each object, in fractions of the image's size."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from mtdetr.data.formats.collector import EMPTY, Box, Collector, Size
-from mtdetr.data.formats.layout import LIST_NAME, Layout, with_images
+from mtdetr.data.formats.collector import EMPTY, Box, Collector
+from mtdetr.data.formats.layout import Layout, with_images
+from mtdetr.data.formats.lists import LIST_NAME
+from mtdetr.data.formats.naming import key_of
 from mtdetr.data.formats.pairs import Kind, Pair
 from mtdetr.data.formats.tree import Tree, decoded, surroundings
-from mtdetr.data.formats.yolo_description import NAMES_FILE, Description, names_near
+from mtdetr.data.formats.yolo_description import Description
+from mtdetr.data.formats.yolo_names import NAMES_FILE, names_in
+from mtdetr.data.images import Size
 from mtdetr.data.labels import Fault, LabelSet, Note
+from mtdetr.errors import UserError
 
 LARGEST_FRACTION = 3
 """A box can overhang its image, but a larger number is in pixels."""
@@ -115,19 +120,26 @@ def _add(file: Path, path: Path, size: Size, names: Mapping[int, str], keypoints
     collector.add(path, size, size, boxes, file)
 
 
-def _without_unlabelled(pairs: list[Pair], collector: Collector) -> list[Pair]:
-    """YOLO takes an image with no label file as background. Where most have none, labelling just isn't finished."""
-    bare = [pair.image for pair in pairs if pair.image and not pair.label]
+def _without_unlabelled(pairs: list[Pair], in_xml: set[str], collector: Collector) -> list[Pair]:
+    """YOLO takes an image with no label file as background. That would be wrong where labelling is unfinished."""
+    bare = sum(1 for pair in pairs if pair.image and not pair.label)
     labelled = sum(1 for pair in pairs if pair.image and pair.label)
-    if labelled and len(bare) <= max(labelled, FEW_BACKGROUNDS):
-        return pairs
-    for image in bare:
-        reason = (
-            "it has no label file, like most images of its split, so it is taken as not labelled yet and left out. "
-            "An empty label file makes it background"
-        )
-        collector.skip(image, reason, Fault.UNLABELLED)
-    return [pair for pair in pairs if pair.label or not pair.image]
+    kept = []
+    for pair in pairs:
+        if pair.label or not pair.image:
+            doubt = ""
+        elif key_of(pair.name) in in_xml:
+            doubt = "but an XML file"
+        elif not labelled or bare > max(labelled, FEW_BACKGROUNDS):
+            doubt = "like most images of its split"
+        else:
+            doubt = "but may have one in another folder or under another name" * pair.loose
+        if doubt:
+            reason = f"it has no YOLO label file, {doubt}, so it is left out. An empty one makes it background"
+            collector.skip(pair.folder / pair.name, reason, Fault.UNLABELLED)
+        else:
+            kept.append(pair)
+    return kept
 
 
 def _numbered(files: list[Path]) -> dict[int, str]:
@@ -141,34 +153,46 @@ def _numbered(files: list[Path]) -> dict[int, str]:
     return {category: str(category) for category in used if category >= 0}
 
 
+def _check_against(description: Description, folders: Iterable[Path], layout: Layout) -> None:
+    """labelImg's classes.txt is often left behind when classes are renamed or dropped. A reordering may be real."""
+    assert description.names is not None
+    for folder in folders:
+        found = None
+        with suppress(UserError):
+            found = names_in(folder)
+        if found and found[0] != description.names:
+            if sorted(found[0].values()) == sorted(description.names.values()):
+                raise UserError(
+                    f"{description.file} and {found[1]} number the same classes differently. "
+                    "Remove the one that the label files don't follow."
+                )
+            layout.notes.append(Note(f"The class names are those of {description.file.name}, and not of", [found[1]]))
+
+
 def _class_names(layout: Layout, tree: Tree, description: Description | None) -> dict[Path, dict[int, str]]:
     """For each folder of label files. labelImg keeps a classes.txt in each, and their orders can differ."""
     labelled = [pair for pairs in layout.splits.values() for pair in pairs if pair.label]
     homes = {pair.label.parent: pair.folder for pair in labelled if pair.label}
-    near = cache(lambda folder: names_near([folder], tree.files))
+    if description and description.names:
+        _check_against(description, homes, layout)
+        return dict.fromkeys(homes, description.names)
+    near = cache(names_in)
     found = {}
     for folder, home in homes.items():
         around = [folder, home, *(above for above in folder.parents if above in tree.files), *surroundings(folder)]
         found[folder] = next(filter(None, map(near, around)), None)
-    files = list(dict.fromkeys(each[1] for each in found.values() if each))
-    if description and description.names:
-        described = description.names
-        if others := list(dict.fromkeys(each[1] for each in found.values() if each and each[0] != described)):
-            layout.notes.append(
-                Note(f"The class names are those of {description.file.name}, which differ from", others)
-            )
-        return dict.fromkeys(homes, described)
-    if not files:
+    first = next(filter(None, found.values()), None)
+    if first is None:
         layout.notes.append(Note(NO_NAMES))
         return dict.fromkeys(homes, _numbered([pair.label for pair in labelled if pair.label]))
-    layout.notes.append(Note("The class names are those of", files))
-    first = next(filter(None, found.values()))
+    layout.notes.append(Note("The class names are those of", sorted({each[1] for each in found.values() if each})))
     return {folder: (each or first)[0] for folder, each in found.items()}
 
 
 def read_yolo(layout: Layout, source: Path, tree: Tree, description: Description | None) -> dict[str, LabelSet]:
     names = _class_names(layout, tree, description)
     keypoints = description.keypoint_numbers if description else 0
+    in_xml = {key_of(file.name) for file in tree.find(".xml", within=Path(source.anchor))}
     splits = {}
     for split, pairs in layout.splits.items():
         own = [names[folder] for folder in dict.fromkeys(pair.label.parent for pair in pairs if pair.label)]
@@ -177,7 +201,7 @@ def read_yolo(layout: Layout, source: Path, tree: Tree, description: Description
             if name not in categories.values():
                 categories[max(categories) + 1] = name
         collector = Collector(categories)
-        for pair, path, size in with_images(_without_unlabelled(pairs, collector), collector):
+        for pair, path, size in with_images(_without_unlabelled(pairs, in_xml, collector), collector):
             if pair.label:
                 _add(pair.label, path, size, names[pair.label.parent], keypoints, collector)
             else:

@@ -1,4 +1,4 @@
-"""What YOLO keeps outside its label files: class names and splits, in Ultralytics' and in Darknet's files."""
+"""The file that describes a YOLO data set: Ultralytics' data.yaml, or Darknet's obj.data."""
 
 import re
 from collections.abc import Iterator
@@ -7,20 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import yaml
 
 from mtdetr.data.formats.naming import SPLITS, parts_of, split_of, suffix_of
-from mtdetr.data.formats.tree import decoded, listing, normal, read_lines, read_text, surroundings
+from mtdetr.data.formats.tree import decoded, normal, read_lines, read_text, surroundings
+from mtdetr.data.formats.yolo_names import read_names
 from mtdetr.data.labels import Skipped
 from mtdetr.errors import UserError
 
 DESCRIPTION_SUFFIXES = (".yaml", ".yml", ".data")
 USUAL_STEMS = ("data", "dataset", "obj")
-NAMES_FILE = re.compile(
-    r"notes\.json|.*\.(names|labels)|(_|predefined_)?(classes|labels|(class_?)?names|(class|label)_?list)\.txt",
-    re.IGNORECASE,
-)
 NOTHING = ("", "null", "none", "~")
 
 
@@ -34,47 +30,13 @@ class Description:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-class _Category(msgspec.Struct):
-    id: int
-    name: str
-
-
-class _Notes(msgspec.Struct):
-    categories: list[_Category]
-
-
-def read_names(file: Path) -> dict[int, str]:
-    """One name on each line, or Label Studio's notes.json."""
-    if suffix_of(file.name) != ".json":
-        return dict(enumerate(read_lines(file)))
-    with suppress(msgspec.DecodeError):
-        return {entry.id: entry.name for entry in msgspec.json.decode(read_text(file), type=_Notes).categories}
-    return {}
-
-
-def names_near(folders: list[Path], files: dict[Path, list[str]]) -> tuple[dict[int, str], Path] | None:
-    """From the first of `folders` that has a file of names. `files` spares listing those that it has."""
-    for folder in folders:
-        names = files[folder] if folder in files else listing(folder)[0]
-        found = {folder / name: read_names(folder / name) for name in names if NAMES_FILE.fullmatch(name)}
-        found = {file: names for file, names in found.items() if names}
-        # Label Studio's classes.txt is out of step with the rows if the user gave the classes ids.
-        best = [file for file in found if file.name == "notes.json"] or list(found)
-        best = [file for file in best if file.stem.lower() in ("classes", "obj")] or best
-        if different := [file for file in best if found[file] != found[best[0]]]:
-            raise UserError(f"{best[0]} and {different[0]} give different class names. Remove the one that is wrong.")
-        if best:
-            return found[best[0]], best[0]
-    return None
-
-
 def is_description(file: Path) -> bool:
     """By its keys alone, so that a broken one is reported and not passed over. A model's YAML has only `nc`."""
     if suffix_of(file.name) not in DESCRIPTION_SUFFIXES or not file.is_file():
         return False
     with file.open("rb") as stream:
         text = decoded(stream.read(1 << 20), "replace")
-    keys = set(re.findall(r"""(?:^\s*|[{,]\s*)["']?(\w+)["']?\s*[:=]""", text, re.MULTILINE))
+    keys = set(re.findall(r"""(?:^|[\r\n{,])[ \t]*["']?(\w+)["']?[ \t]*[:=]""", text))
     return "names" in keys or ("nc" in keys and bool(keys & SPLITS.keys()))
 
 
@@ -149,13 +111,10 @@ def read_description(file: Path, *, stay: bool) -> Description:
     return description
 
 
-def choose_description(files: list[Path]) -> Description | None:
-    """The one nearest to the top, among those whose images exist if there are any."""
+def likeliest_descriptions(files: list[Path]) -> list[Description]:
+    """Those nearest to the top, among those whose images exist if there are any. Copies count once."""
     found = [read_description(file, stay=True) for file in files if is_description(file)]
     found = [description for description in found if description.sources] or found
     found = [each for each in found if len(each.file.parts) == min(len(other.file.parts) for other in found)]
     found = [description for description in found if description.file.stem.lower() in USUAL_STEMS] or found
-    for other in found[1:]:
-        if (other.names, other.sources) != (found[0].names, found[0].sources):
-            raise UserError(f"Both {found[0].file} and {other.file} describe a YOLO data set. Name the one to use.")
-    return found[0] if found else None
+    return list({repr((each.names, each.sources)): each for each in found}.values())
