@@ -100,9 +100,9 @@ def _extra(name: str) -> str:
 
 def _attend(device: torch.device) -> str:
     """Of a map of ones, a sample inside is one. On a GPU, the kernels also check themselves as they load."""
-    sizes = (1, 16, 8, 32), (1, 1, 8, 4, 4, 2), (1, 1, 8, 16), (1, 1, 4, 4)
-    tensors = (torch.full(size, fill, device=device) for size, fill in zip(sizes, (1.0, 0.0, 0.0, 0.5), strict=True))
-    if not deformable_attention(*tensors, [(2, 2)] * 4).sub(1).abs().max() < 1e-5:
+    value, references = torch.ones(1, 16, 8, 32, device=device), torch.full((1, 1, 4, 4), 0.5, device=device)
+    offsets, logits = value.new_zeros(1, 1, 8, 4, 4, 2), value.new_zeros(1, 1, 8, 16)
+    if not deformable_attention(value, offsets, logits, references, [(2, 2)] * 4).sub(1).abs().max() < 1e-5:
         raise RuntimeError("Deformable attention gives wrong answers.")
     if device.type == "cpu":
         threads = torch.get_num_threads()

@@ -22,7 +22,8 @@ from mtdetr.ops.arguments import Variant
 from mtdetr.runtimes.tensorrt_library import Library
 from mtdetr_export import attention, plugin
 
-MAX_DEFAULT_BATCH = 16
+MAX_DEFAULT_BATCH = 8
+"""An engine computes its whole batch however few images it gets. A busy server can keep one of this size full."""
 PIXELS_PER_BATCH = 4 * 1344 * 1344
 COMMON_PHOTO = (640, 480)
 
@@ -132,7 +133,7 @@ def _monitor(api: Any, bar: Bar, stop: threading.Event) -> Any:
             self.phases[name] = 0, max(steps, 1)
 
         def step_complete(self, name: str, step: int) -> bool:
-            self.phases[name] = step + 1, self.phases[name][1]
+            self.phases[name] = step + 1, self.phases.get(name, (0, 1))[1]
             share = 0.0
             for done, steps in reversed(self.phases.values()):
                 share = min((done + share) / steps, 1)

@@ -24,8 +24,8 @@ from mtdetr.runtimes.model import Runtime
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
 from mtdetr.runtimes.parity import TOLERANCES, Difference, MismatchError, Precision, verify
 from mtdetr.runtimes.pictures import choose_pictures
-from mtdetr.runtimes.tensorrt_library import Library, library_to_build_with
-from mtdetr.runtimes.tensorrt_runtime import TensorRTRuntime
+from mtdetr.runtimes.tensorrt_library import FULL, Library, install_command, library_to_build_with
+from mtdetr.runtimes.tensorrt_runtime import EngineError, TensorRTRuntime
 from mtdetr.runtimes.torch_runtime import TorchRuntime
 from mtdetr_export.engine import build_engine, default_batch_size
 from mtdetr_export.graph import onnx_graph
@@ -144,7 +144,11 @@ class _Job:
         if device.type == "cuda":
             say("Checking that the engine predicts what torch does.")
             gpu = torch.cuda.get_device_name(device)
-            found = self._verify(TensorRTRuntime(library, plan, card, device), precision, "The engine")
+            try:
+                found = self._verify(TensorRTRuntime(library, plan, card, device), precision, "The engine")
+            except EngineError as error:
+                fix = f"Lower --batch-size if memory ran out. Otherwise run: {install_command(FULL)}"
+                raise UserError(f"The engine was not kept. {error}\n{fix}") from None
         record = EngineRecord(
             card=card,
             precision=precision,

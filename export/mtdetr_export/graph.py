@@ -50,6 +50,7 @@ def onnx_graph(detector: Detector) -> onnx.ModelProto:
     assert program is not None
     model = program.model_proto
     _drop_tracing_notes(model.graph)
+    _cast_first(model.graph)
     # Added last, because the exporter would inline it.
     model.functions.append(attention_function(card.model.levels))
     onnx.helper.set_model_props(model, card.to_metadata())
@@ -61,6 +62,16 @@ def _drop_tracing_notes(graph: onnx.GraphProto) -> None:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
+
+
+def _cast_first(graph: onnx.GraphProto) -> None:
+    """TensorRT lets nothing but a cast read a uint8 input, so sizes are taken from the cast's result."""
+    readers = [node for node in graph.node if INPUT in node.input]
+    cast = next(node for node in readers if node.op_type == "Cast")
+    for node in readers:
+        if node.op_type == "Shape":
+            node.input[0] = cast.output[0]
+    graph.node.sort(key=lambda node: INPUT not in node.input)
 
 
 @contextmanager

@@ -31,13 +31,11 @@ def in_half_precision(full: onnx.ModelProto) -> onnx.ModelProto:
         node = NodeProto()
         node.CopyFrom(original)
         floats = [index for index, name in enumerate(node.input) if name in values.types]
-        if node.op_type == attention.NAME:
-            kind, halved = HALF, range(len(attention.HALF_INPUTS))
-        else:
-            kind = FLOAT if node.output[0] in exact else _precision(node, values)
-            halved = range(len(node.input) if kind == HALF else 0)
+        attends = node.op_type == attention.NAME
+        kind = HALF if attends else FLOAT if node.output[0] in exact else _precision(node, values)
         for index in floats:
-            node.input[index] = values.as_type(node.input[index], HALF if index in halved else FLOAT)
+            coordinates = attends and index >= len(attention.HALF_INPUTS)
+            node.input[index] = values.as_type(node.input[index], FLOAT if coordinates else kind)
         values.types.update({name: kind for name in node.output if name in values.types})
         model.graph.node.append(node)
     values.finish()

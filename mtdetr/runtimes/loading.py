@@ -46,8 +46,10 @@ def load_fastest(source: ModelSource | None = None, *, runtime: str | None = Non
     path = named_or_newest(source)
     model = _faster_export(path, device) if runtime is None and not server_url(path) else None
     model = model or load(path, runtime=runtime, device=device)
-    where = "a server" if isinstance(model, RemoteModel) else model.runtime.name
-    say(f"Running {model.source} in {where} on {model.runtime.device}.")
+    if isinstance(model, RemoteModel):
+        say(f"Sending the images to {model.source}, which runs its model on {model.runtime.device}.")
+    else:
+        say(f"Running {model.source} in {model.runtime.name} on {model.runtime.device}.")
     return model
 
 

@@ -78,8 +78,9 @@ class Model:
 
         An unreadable image raises `ImageError`.
         """
-        single = isinstance(images, np.ndarray) and images.ndim < 4
-        if isinstance(images, str | os.PathLike | bytes | Image.Image) or single:
+        if isinstance(images, str | os.PathLike | bytes | Image.Image) or (
+            isinstance(images, np.ndarray) and images.ndim < 4
+        ):
             images = [images]
         results: dict[int, Result] = {}
         for index, outcome in self.stream(images, batch_size):

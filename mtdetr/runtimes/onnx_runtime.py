@@ -27,6 +27,7 @@ class OnnxRuntime:
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self.device = device
+        self._place = torch.device(device.type, device.index or 0)  # the session's, whichever is the current GPU
         self._path = path
         self._session = open_session(path, device)
         metadata = self._session.get_modelmeta().custom_metadata_map
@@ -39,7 +40,7 @@ class OnnxRuntime:
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # A blocking copy: it has arrived before ONNX Runtime reads it on a stream of its own.
-        pixels = images.to(self.device, torch.uint8).contiguous()
+        pixels = images.to(self._place, torch.uint8).contiguous()
         place = pixels.device.type, pixels.device.index or 0
         binding = self._session.io_binding()
         try:

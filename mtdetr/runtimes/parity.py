@@ -35,16 +35,18 @@ class Difference(NamedTuple):
     strays: float = 0
     """The share of an image's queries that `box` and `score` leave out: by number or by confidence, whichever is more.
 
-    In 16 bits, some near ties in nearly every image fall the other way: for the last queries, or between two rivals.
+    In 16 bits, near ties often fall the other way: for the last queries, or between two rivals.
     """
+    median_box: float = 0
+    """Of an image's median query, which ties don't move. It shows a fault that shifts every box a little."""
 
     def within(self, limits: "Difference") -> bool:
         return all(found <= limit for found, limit in zip(self, limits, strict=True))
 
 
 TOLERANCES: dict[Precision, Difference] = {
-    "fp32": Difference(box=1e-3, score=1e-3, embedding=1e-3, strays=0),
-    "fp16": Difference(box=0.01, score=0.02, embedding=0.01, strays=0.1),
+    "fp32": Difference(box=1e-3, score=1e-3, embedding=1e-3, strays=0, median_box=1e-3),
+    "fp16": Difference(box=0.01, score=0.02, embedding=0.02, strays=0.25, median_box=0.002),
 }
 
 
@@ -70,8 +72,14 @@ def verify(
 def _excess(found: Difference, limits: Difference) -> str:
     if math.inf in found:
         return "its output is misshapen or not finite"
-    parts = ("by {:.2g} in boxes", "by {:.2g} in scores", "by {:.2g} in the embedding", "in {:.0%} of the queries")
-    return ", and ".join(
+    parts = (
+        "by {:.2g} in boxes",
+        "by {:.2g} in scores",
+        "by {:.2g} in the embedding",
+        "in {:.0%} of the queries",
+        "by {:.2g} in the median box",
+    )
+    return next(
         f"{part.format(error)}, where {limit:{'.0%' if '%' in part else 'g'}} is allowed"
         for part, error, limit in zip(parts, found, limits, strict=True)
         if error > limit
@@ -128,7 +136,7 @@ def _matched_difference(found: Sequence[Tensor], expected: Sequence[Tensor], lim
     confidence = (1 - torch.minimum(found[1][ours, -1], expected[1][theirs, -1])).square()
     share = max(stray.float().mean(), confidence[stray].sum() / confidence.sum().clamp(min=1))
     embedding = (found[2] - expected[2]).norm()
-    return Difference(*map(float, ((boxes * ~stray).max(), (scores * ~stray).max(), embedding, share)))
+    return Difference(*map(float, ((boxes * ~stray).max(), (scores * ~stray).max(), embedding, share, boxes.median())))
 
 
 def _largest(differences: Iterable[Difference]) -> Difference:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import NoReturn, TypeVar
-from urllib.parse import urlsplit
 
 import torch
 import urllib3
@@ -57,7 +56,7 @@ class RemoteModel(Model):
     def __init__(self, url: str) -> None:
         self.source = url
         token = os.environ.get(TOKEN_VARIABLE, "")
-        if "@" in urlsplit(url).netloc or not (token.isascii() and token.isprintable()):
+        if "@" in url or not (token.isascii() and token.isprintable()):
             raise UserError(f"Put the server's token, and nothing else, in {TOKEN_VARIABLE}, and none in its address.")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._connections = urllib3.PoolManager(maxsize=MAX_THREADS, headers=headers, timeout=TIMEOUT)

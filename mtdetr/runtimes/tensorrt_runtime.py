@@ -30,21 +30,26 @@ class TensorRTRuntime:
     name = "tensorrt"
 
     def __init__(self, library: Library, plan: bytes, card: ModelCard, device: torch.device) -> None:
-        self.card, self.device, self._library = card, device, library
+        self.card, self._library = card, library
         self._lock = threading.Lock()
         self._contexts: dict[torch.Size | None, Any] = {}
         # On the default stream, TensorRT adds synchronisations of its own.
         self._stream = torch.cuda.Stream(device)
+        self.device = self._stream.device  # with its index, since another thread has another current GPU
         with torch.cuda.device(device), torch.cuda.stream(self._stream):
             library.forget_errors()
             self._runtime = library.api.Runtime(library.logger)
             self._engine = self._runtime.deserialize_cuda_engine(plan)
             self._check(self._engine is not None, "load the engine")
             self.batch_size: int = self._engine.get_tensor_shape(INPUT)[0]
-            try:
-                self._scratch = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=device)
-            except torch.OutOfMemoryError:
-                raise EngineError("The GPU has too little free memory for the engine's --batch-size.") from None
+            self._scratch: Tensor | None = None
+            if library.has_plugins and card.image.max_size is not None:
+                try:
+                    self._scratch = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=device)
+                except torch.OutOfMemoryError:
+                    raise EngineError("The GPU has too little free memory for the engine's --batch-size.") from None
+            else:
+                self._contexts[None] = self._new_context()
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
@@ -60,17 +65,22 @@ class TensorRTRuntime:
         return [output.cpu() for output in outputs]  # these copies wait for the stream
 
     def _context(self, shape: torch.Size) -> Any:
-        own = self._library.has_plugins and (shape in self._contexts or len(self._contexts) < MAX_CONTEXTS)
+        own = self._scratch is not None and (shape in self._contexts or len(self._contexts) < MAX_CONTEXTS)
         key = shape if own else None
         if key not in self._contexts:
-            strategy = self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = self._engine.create_execution_context(strategy)
-            self._check(context is not None, "start the engine")
-            context.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
-            self._contexts[key] = context
+            self._contexts[key] = self._new_context()
         context = self._contexts[key]
         if tuple(context.get_tensor_shape(INPUT)) != shape:
             self._check(context.set_input_shape(INPUT, tuple(shape)), f"take input {list(shape)}")
+        return context
+
+    def _new_context(self) -> Any:
+        api = self._library.api
+        if self._scratch is None:
+            context = self._engine.create_execution_context(api.ExecutionContextAllocationStrategy.STATIC)
+        elif context := self._engine.create_execution_context(api.ExecutionContextAllocationStrategy.USER_MANAGED):
+            context.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
+        self._check(context is not None, "start the engine")
         return context
 
     def _check(self, succeeded: bool, action: str) -> None:

@@ -2,12 +2,14 @@
 
 import asyncio
 import ipaddress
+import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 from fastapi import HTTPException, Request
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 
@@ -26,7 +28,7 @@ def is_loopback(host: str) -> bool:
 def check_caller(request: Request, offered: str | None, token: str | None) -> None:
     if token is None:
         # A web page can point a name of its own at 127.0.0.1, and so read what a local server answers.
-        if not is_loopback(request.url.hostname or ""):
+        if not is_loopback(re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()):
             raise HTTPException(HTTPStatus.FORBIDDEN, "Without a token, this server answers only as localhost.")
     elif not secrets.compare_digest((offered or "").encode(), token.encode()):
         raise HTTPException(
@@ -60,10 +62,11 @@ async def read_upload(request: Request, limit: int) -> bytes:
     async def replay() -> dict[str, object]:
         return {"type": "http.request", "body": body}
 
-    async with Request(request.scope, replay).form(max_files=1) as form:
-        for part in form.values():
-            if isinstance(part, UploadFile):
-                return await part.read()
+    with suppress(FormParserError):
+        async with Request(request.scope, replay).form(max_files=1) as form:
+            for part in form.values():
+                if isinstance(part, UploadFile):
+                    return await part.read()
     raise HTTPException(HTTPStatus.BAD_REQUEST, "The form holds no file.")
 
 

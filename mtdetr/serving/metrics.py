@@ -1,11 +1,12 @@
 """What a server counts, for Prometheus."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
         self.requests = Counter("mtdetr_requests", "Images posted, by HTTP status.", ["status"], registry=registry)
         self.request_seconds = Histogram("mtdetr_request_seconds", "From request to answer.", registry=registry)
         self.queue = Gauge("mtdetr_queue", "Images that are being uploaded, waiting or running.", registry=registry)

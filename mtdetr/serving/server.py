@@ -16,7 +16,6 @@ from mtdetr.runtimes.model import Model
 from mtdetr.runtimes.remote import RemoteModel
 
 try:
-    import python_multipart  # noqa: F401  (starlette looks for it only when the first form arrives)
     import uvicorn
 
     from mtdetr.serving.app import create_app

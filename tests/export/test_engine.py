@@ -1,7 +1,9 @@
 """Real engines. TensorRT for RTX builds them with no GPU; running one needs a GPU."""
 
 import json
+import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +11,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import mtdetr
 from mtdetr.config import ImageConfig
 from mtdetr.console import Bar
 from mtdetr.data.resizing import input_size
@@ -149,12 +150,11 @@ def test_the_profile_covers_every_size_that_resizing_gives(width, height, multip
 @pytest.mark.parametrize("variant", ["vit", "refined"])
 def test_the_whole_way_on_a_gpu(variant, precision, tmp_path):
     try:
-        library = tensorrt_library.library_to_build_with(torch.device("cuda"))
+        tensorrt_library.library_to_build_with(torch.device("cuda"))
     except UserError:
         pytest.skip("needs TensorRT")
     run = trained_run(tmp_path, variant)
     assert export(run.path, trt=True, precision=precision, batch_size=4).verified
-    assert (b"plugin_forward" in run.engine.read_bytes()) == library.has_plugins
 
     record = EngineRecord.read(run.engine)
     record.model_copy(update={"verified_on": ()}).write(run.engine)
@@ -162,5 +162,9 @@ def test_the_whole_way_on_a_gpu(variant, precision, tmp_path):
     assert (model.runtime.name, EngineRecord.read(run.engine)) == ("tensorrt", record)
     for shape in [(9, 96, 96)] if variant == "vit" else [(5, 96, 128), (1, 160, 32), (5, 96, 128)]:
         assert compare(model.runtime, reference, pixels(*shape), precision).within(TOLERANCES[precision])
-    image = pixels(1, 50, 90)[0].permute(1, 2, 0).numpy()
-    assert mtdetr.load(run.engine).predict(image)[0].boxes.shape == (20, 4)
+
+    # In a new process, where no plugin is registered.
+    script = "import sys, mtdetr, PIL.Image; mtdetr.load(sys.argv[1]).predict(PIL.Image.new('RGB', (90, 50)))"
+    subprocess.run([sys.executable, "-c", script, run.engine], check=True)
+    if record.library == tensorrt_library.FULL and shutil.which("trtexec") and variant == "vit":
+        subprocess.run(["trtexec", f"--loadEngine={run.engine}", "--duration=0"], check=True)

@@ -33,6 +33,7 @@ def test_each_attention_is_one_node_and_the_rest_is_standard(variant):
     onnx.checker.check_model(model, full_check=True)
     custom = [(node.domain, node.op_type) for node in model.graph.node if node.domain]
     assert custom == [("mtdetr", "DeformableAttention")] * (config.encoder_layers + config.decoder_layers)
+    assert [node.op_type for node in model.graph.node if "images" in node.input] == ["Cast"]  # TensorRT's rule
     (function,) = model.functions
     assert {node.domain for node in function.node} == {""}
 

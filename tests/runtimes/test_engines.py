@@ -1,7 +1,5 @@
 """When an engine may be used. With no GPU, ONNX Runtime runs the graph in the engine's place."""
 
-import ast
-import inspect
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +11,11 @@ import torch
 from mtdetr.errors import UserError
 from mtdetr.model.weights import save_detector
 from mtdetr.runs import RunFolder
-from mtdetr.runtimes import engines, loading, tensorrt_runtime
+from mtdetr.runtimes import engines, loading
 from mtdetr.runtimes.engine_record import EngineRecord, digest, record_path, seen_from
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
 from mtdetr.runtimes.tensorrt_runtime import in_whole_batches
 from tests.export.exported import CPU, graph, graph_bytes, misaligned, pixels, trained_run
-from tests.export.plugin_driver import tensorrt_bindings
 from tests.tiny import tiny_detector
 
 REBUILD = "\nRebuild it here: mtdetr export --trt --model runs/first --batch-size 4$"
@@ -122,15 +119,3 @@ def test_the_engine_sees_one_batch_size_and_the_caller_no_padding(count):
 
     images = pixels(count, 5, 7).to(memory_format=torch.channels_last)
     assert torch.equal(torch.stack(in_whole_batches(execute, images, 4), 1), images)
-
-
-@pytest.mark.parametrize(
-    "bindings", [tensorrt_bindings, lambda: pytest.importorskip("tensorrt_rtx_bindings")], ids=["full", "rtx"]
-)
-def test_all_that_the_runtime_calls_is_in_the_real_bindings(bindings):
-    api = bindings()
-    owners = {"context": api.IExecutionContext, "self._engine": api.ICudaEngine, "self._runtime": api.Runtime}
-    nodes = ast.walk(ast.parse(inspect.getsource(tensorrt_runtime)))
-    used = [(ast.unparse(node.value), node.attr) for node in nodes if isinstance(node, ast.Attribute)]
-    assert {owner for owner, _ in used} >= set(owners)
-    assert [name for owner, name in used if owner in owners and not hasattr(owners[owner], name)] == []

@@ -39,7 +39,7 @@ def test_the_error_of_each_output_is_reported(output):
     def nudge(images, *outputs):
         outputs[output].view(-1)[-1] += 5e-4
 
-    expected = [5e-4 * (index == output) for index in range(4)]
+    expected = [5e-4 * (index == output) for index in range(5)]
     assert list(verify(Altered(nudge), Altered(), PICTURES)) == pytest.approx(expected, abs=1e-6)
 
 
@@ -76,6 +76,31 @@ def test_a_query_swapped_by_a_tie_is_excused_only_where_there_is_a_top_k():
     assert max(verify(Altered(swap_on_exactly_this_picture), Altered(), PICTURES)) < 1e-6
     with pytest.raises(UserError, match="differs from torch"):
         verify(Altered(swap_on_exactly_this_picture, "plain"), Altered(variant="plain"), PICTURES)
+
+
+def test_fp16_excuses_a_few_strays_but_not_many_nor_confident_ones():
+    def moving(count, confident):
+        def alter(images, boxes, probs, embedding):
+            probs[:, :confident] = torch.tensor([0.9, 0, 0, 0.1])
+            boxes[:, :count] += 0.05
+
+        return Altered(alter)
+
+    found = verify(moving(2, confident=0), moving(0, confident=0), PICTURES, "fp16")
+    assert (found.box, found.strays) == (0, pytest.approx(0.1))
+    for count, confident in [(8, 0), (1, 1)]:
+        with pytest.raises(UserError, match="of the queries, where 25% is allowed"):
+            verify(moving(count, confident), moving(0, confident), PICTURES, "fp16")
+
+
+def test_every_place_in_an_engines_batch_is_checked():
+    def spoil_the_last_place(images, boxes, probs, embedding):
+        boxes[15:16] = 0.5
+
+    engine = Altered(spoil_the_last_place)
+    engine.batch_size = 16
+    with pytest.raises(UserError, match="differs from torch"):
+        verify(engine, Altered(), PICTURES, "fp16")
 
 
 def test_a_diverged_model_is_not_blamed_on_the_export():

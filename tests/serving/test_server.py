@@ -84,6 +84,13 @@ def test_one_bad_image_fails_one_request(start):
     assert metric(server, "mtdetr_queue") == 0
 
 
+def test_a_form_must_hold_one_file(start):
+    server, form = start(), {"Content-Type": "multipart/form-data; boundary=edge"}
+    assert ask(server, "/predict", b"no form", headers=form).status == 400
+    assert ask(server, "/predict", fields={"a": ("a.png", photo()), "b": ("b.png", photo())}).status == 400
+    assert metric(server, 'mtdetr_requests_total{status="400"}') == 2
+
+
 def test_output_that_is_not_finite_is_an_error(start):
     server = start()
     with torch.no_grad():
@@ -151,8 +158,8 @@ def test_with_a_token_only_health_and_the_schema_are_open(start):
 def test_without_a_token_it_is_local_only(start):
     server = start()
     assert urlsplit(server.url).hostname == "127.0.0.1"
-    hosts = ("localhost:8000", "[::1]:8000", "cats.example", "127.0.0.1.example")
-    assert [ask(server, "/model", headers={"Host": host}).status for host in hosts] == [200, 200, 403, 403]
+    hosts = ("localhost:8000", "[::1]:8000", "cats.example", "127.0.0.1.example", "a_b!.example")
+    assert [ask(server, "/model", headers={"Host": host}).status for host in hosts] == [200, 200, 403, 403, 403]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "cats.example"])
