@@ -36,11 +36,14 @@ def _suffix(path: Location) -> str:
     return os.path.splitext(path.name)[1].lower()  # noqa: PTH122 - for an S3Path too
 
 
+def _mention_unreadable(error: OSError) -> None:
+    say(f"Leaving out the folder {error.filename}: {error.strerror}.")
+
+
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the names of its files; once, however many links lead to it."""
     seen: set[Path] = set()
-    walk = os.walk(root, lambda error: say(f"Leaving out {error.filename!r}: {error.strerror}."), followlinks=True)
-    for name, folders, files in walk:
+    for name, folders, files in os.walk(root, onerror=_mention_unreadable, followlinks=True):
         folder = Path(name).resolve()
         # A run keeps copies of some images, which must not join the pool that it is training on.
         if folder in seen or (seen and RunFolder(folder).record.exists() and RunFolder(folder).samples.exists()):

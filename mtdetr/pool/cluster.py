@@ -13,6 +13,8 @@ from typing import Any
 import pyarrow as pa
 import ray
 import torch
+from ray.data.exceptions import ExecutionTimeoutError
+from ray.exceptions import RayError
 
 from mtdetr.console import say
 from mtdetr.errors import UserError
@@ -25,8 +27,6 @@ CORES_PER_CPU_ACTOR = 4
 IMAGES_PER_TASK = {"cpu": 64, "cuda": 1024}
 """Some seconds of work: enough to fill the pipeline of decoding and batching, and little to lose."""
 TASKS_PER_ACTOR = 4
-RETRIES = 3
-"""By default Ray retries for ever, also a task whose image brings down every process that decodes it."""
 COLUMN = "pickle"
 
 
@@ -100,8 +100,8 @@ def label_on_ray(order: Order, jobs: Iterable[Job], count: int, device: str | No
     say(f"Labelling on Ray with {actors} {device} workers.")
 
     remaining = iter(jobs)
-    tasks = [ray.put(_packed(task)) for task in iter(lambda: list(islice(remaining, size)), [])]
-    dataset = ray.data.from_arrow_refs(tasks)
+    tasks: list[Any] = [ray.put(_packed(task)) for task in iter(lambda: list(islice(remaining, size)), [])]
+    dataset: ray.data.Dataset = ray.data.from_arrow_refs(tasks)
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     dataset = dataset.map_batches(
         Labeller,
@@ -111,7 +111,6 @@ def label_on_ray(order: Order, jobs: Iterable[Job], count: int, device: str | No
         fn_constructor_args=(order, ray.put(_model_files(order.source)), device, cores),
         num_gpus=int(device == "cuda"),
         num_cpus=0 if device == "cuda" else cores,
-        max_task_retries=RETRIES,
     )
     log = logging.getLogger("ray.data")
     level = log.level
@@ -122,7 +121,7 @@ def label_on_ray(order: Order, jobs: Iterable[Job], count: int, device: str | No
                 if isinstance(outcome, UserError):
                     raise outcome
                 yield outcome
-    except ray.exceptions.RayError as error:
+    except (RayError, ExecutionTimeoutError) as error:
         raise UserError(
             f"Ray gave up: {' '.join(str(error).split())[-300:]}\n"
             "What was labelled is saved, and the same command labels the rest. Every node needs this mtdetr installed."

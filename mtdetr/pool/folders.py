@@ -51,6 +51,6 @@ def holding(folder: Location) -> Iterator[HeldFolder]:
             held = Locked(folder)
         else:
             held = stack.enter_context(lease.Lease(folder).held())
-        for partial in list(folder.glob(f".*{PARTIAL_SUFFIX}*")):
-            held.remove(partial.name)
+        for name in [partial.name for partial in folder.glob(f".*{PARTIAL_SUFFIX}*")]:
+            held.remove(name)
         yield held

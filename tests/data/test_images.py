@@ -163,6 +163,19 @@ def test_unusable_images_say_why(tmp_path):
             read_image(source)
 
 
+def test_a_folder_that_cannot_be_read_is_named(tmp_path, monkeypatch, capsys):
+    def scandir(path, scandir=os.scandir):  # Permissions would not stop root.
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    (tmp_path / "locked").mkdir()
+    (tmp_path / "a.jpg").touch()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list_images(tmp_path) == [tmp_path / "a.jpg"]
+    assert "locked: Permission denied" in capsys.readouterr().err
+
+
 def test_input_sizes():
     assert input_size(640, 480, ImageConfig()) == (1056, 800)
     assert input_size(480, 640, ImageConfig(multiple=1)) == (800, 1067)

@@ -9,7 +9,6 @@ import resource
 import shutil
 import signal
 import sys
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -49,27 +48,33 @@ def label(images, model, pool, fault, step):
     return UNHARMED if len(seen) < step else IGNORED
 
 
-def main(images, model_file, start, out, *faults):
+def harm(images, model, start, out, fault):
+    """How the process ended, for each pool that it left."""
+    for step in range(1, 200):
+        pool = Path(out, f"{fault}-{step}")
+        if Path(start).exists():
+            shutil.copytree(start, pool)
+        if (child := os.fork()) == 0:
+            ending = CRASHED
+            try:
+                ending = label(images, model, pool, fault, step)
+            finally:
+                os._exit(ending)
+        if (ending := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == UNHARMED:
+            return
+        yield str(pool), ending
+
+
+def main(images, model_file, folder, *cases):
+    """A case is the name of a pool in `folder` to start from, a colon, and a fault."""
     torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
     model = load(model_file, device="cpu")
-    pseudolabel(images, model, Path(out, "warm-up"))
-    writer.BYTES_PER_PART = 2 * 4 * 20 * (4 + 4)  # two rows
+    pseudolabel(images, model, Path(folder, "warm-up"))
+    writer.BYTES_PER_PART = 2000  # two rows
     endings = {}
-    for fault in faults:
-        for step in count(1):
-            pool = Path(out, f"{fault}-{step}")
-            if Path(start).exists():
-                shutil.copytree(start, pool)
-            if (child := os.fork()) == 0:
-                ending = CRASHED
-                try:
-                    ending = label(images, model, pool, fault, step)
-                finally:
-                    os._exit(ending)
-            if (ending := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == UNHARMED:
-                break
-            endings[pool.name] = ending
-            assert step < 200
+    for case in cases:
+        start, fault = case.split(":")
+        endings[case] = dict(harm(images, model, Path(folder, start), Path(folder, f"after-{start}"), fault))
     print(json.dumps(endings))
 
 

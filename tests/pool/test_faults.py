@@ -12,35 +12,43 @@ from tests.pool.pools import names, write_image, write_images
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 
+CASES = ["new:SIGKILL", "new:SIGTERM", "continued:SIGKILL", "continued:full"]
 
-@pytest.mark.parametrize("continued", [False, True], ids=["new", "continued"])
-def test_after_a_fault_at_any_step_the_pool_is_whole_and_the_same_call_finishes_it(
-    tmp_path, model, model_file, continued
-):
-    from tests.pool import faults
 
-    images, start, out = write_images(tmp_path / "images", 3), tmp_path / "start", tmp_path / "out"
-    if continued:  # One part will be removed, and one will lose a row.
-        pseudolabel(images / "00.png", model, start)
-        pseudolabel(images, model, start)
-        for name in ("00.png", "01.png"):
-            write_image(images / name, size=(33, 44))
-    kinds = ["SIGKILL", "full"] if continued else ["SIGKILL", "SIGTERM"]
-    command = [sys.executable, "-m", faults.__name__, images, model_file, start, out, *kinds]
+@pytest.fixture(scope="module")
+def harmed(tmp_path_factory, model, model_file):
+    folder = tmp_path_factory.mktemp("faults")
+    images = write_images(folder / "images", 3)
+    # To continue this pool, one part must be removed and one must lose a row.
+    pseudolabel(images / "00.png", model, folder / "continued")
+    pseudolabel(images, model, folder / "continued")
+    for name in ("00.png", "01.png"):
+        write_image(images / name, size=(33, 44))
+    command = [sys.executable, "-m", "tests.pool.faults", images, model_file, folder, *CASES]
     endings = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    return images, endings, sum(not list(Path(pool).glob("part-*")) for pool in endings["new:SIGKILL"])
 
-    allowed = {"SIGKILL": {-signal.SIGKILL}, "SIGTERM": {faults.INTERRUPTED}, "full": {faults.REFUSED, faults.IGNORED}}
-    for kind in kinds:
-        assert {ending for name, ending in endings.items() if name.startswith(kind)} == allowed[kind]
-    assert len(endings) > 40
-    for name in endings:
-        pool = out / name
+
+@pytest.mark.parametrize("case", CASES)
+def test_after_a_fault_at_any_step_the_pool_is_whole_and_the_same_call_finishes_it(harmed, model, case):
+    from tests.pool.faults import IGNORED, INTERRUPTED, REFUSED
+
+    images, by_case, emptied_by_kills = harmed
+    endings = by_case[case]
+    start, fault = case.split(":")
+    expected = {"SIGKILL": {-signal.SIGKILL}, "SIGTERM": {INTERRUPTED}, "full": {REFUSED, IGNORED}}
+    assert set(endings.values()) == expected[fault] and len(endings) > 20
+    counts = []
+    for pool in map(Path, endings):
         saved = names(pool) if pool.exists() else []
+        counts.append(len(saved))
         assert len(saved) == len(set(saved))
         assert all(json.loads(file.read_text()) is not None for file in pool.glob("*.json"))
-        assert name.startswith("SIGKILL") or not list(pool.glob("*.partial"))
+        assert fault == "SIGKILL" or not list(pool.glob("*.partial"))
         done = pseudolabel(images, model, pool)
         widths = sorted((Path(row.path).name, row.result.width) for row in open_pool(done).rows())
-        assert widths == [("00.png", 33 if continued else 80), ("01.png", 33 if continued else 80), ("02.png", 80)]
-        assert continued or done.unchanged == len(saved)
+        assert widths == [("00.png", 33), ("01.png", 33), ("02.png", 80)]
+        assert start == "continued" or done.unchanged == len(saved)
         assert not list(pool.glob(".*"))
+    if fault == "SIGTERM":  # It saves first, so it keeps rows at steps where a kill has none yet.
+        assert counts.count(0) < emptied_by_kills
