@@ -15,23 +15,18 @@ import mtdetr
 from mtdetr.runs import RunFolder
 from mtdetr.settings import parse_assignments
 
+RAW = {"teacher.temperature": 1, "teacher.pivot": 0.5, "loss.doubt": 0}
 VARIANTS: dict[str, dict[str, Any]] = {
     "control": {"supervised_only": True},
     "default": {},
-    "unsharpened": {"teacher.temperature": 1, "teacher.pivot": 0.5},
-    "cross-entropy": {
-        "teacher.temperature": 1,
-        "teacher.pivot": 0.5,
-        "loss.pseudo": "cross_entropy",
-        "loss.unlabeled": 4,
-    },
-    "same-zoom": {"views.weak_zoom": [1, 1], "views.strong.zoom": [0.6, 1.6]},
+    "no-doubt": {"loss.doubt": 0},
+    "no-mosaic": {"views.strong.mosaic": 0},
+    "same-zoom": {"views.weak_zoom": [1, 1]},
+    "unsharpened": RAW,
+    "cross-entropy": RAW | {"loss.pseudo": "cross_entropy", "loss.unlabeled": 4},
     "cosine-keep-rate": {"teacher.cosine": True},
     "nms": {"teacher.nms": 0.5},
-    **{
-        f"hard-{score}": {"teacher.threshold": score, "teacher.temperature": 1, "teacher.pivot": 0.5}
-        for score in (0.5, 0.7, 0.9)
-    },
+    **{f"hard-{score}": RAW | {"teacher.threshold": score} for score in (0.5, 0.7, 0.9)},
     "no-supervised-start": {"init": None},
 }
 

@@ -92,6 +92,8 @@ class Augmentation(Section):
     """The largest angle, in degrees."""
     warp_probability: Share = 0.3
     """The chance of each of translate, rotate and shear."""
+    mosaic: Share = 0
+    """The chance of showing four images of the batch at about half their size, in place of the geometry above."""
     jitter: Share = 0.8
     """The chance of changing brightness, contrast, saturation (each by up to 0.4) and hue (0.1)."""
     greyscale: Share = 0.2
@@ -110,6 +112,8 @@ class ViewConfig(Section):
     """The range of magnifications of the teacher's view of an unlabelled image."""
     strong: Augmentation = Augmentation(zoom=(0.75, 1.25), translate=0.1, rotate=30, shear=30)
     """The student's view, which is made from the teacher's."""
+    hidden_features: float = Field(0, ge=0, lt=1)
+    """The share of the backbone's channels that the student doesn't get for that view."""
 
 
 class LossConfig(Section):
@@ -124,6 +128,8 @@ class LossConfig(Section):
     """With `model.token_queries`, how many denoising queries each training image gets."""
     unlabeled: NonNegativeFloat = 4
     """The weight of the unlabelled branch in Eq. 1."""
+    doubt: NonNegativeFloat = 0
+    """With `pseudo: supervised`, the class loss under a soft label of probability p counts |2p - 1| to this power."""
     pseudo: Literal["cross_entropy", "supervised"] = "cross_entropy"
     """Learn soft labels by Eq. 4, divided by the queries; or by the supervised loss, divided by the objects."""
 
@@ -151,6 +157,8 @@ class OptimizerConfig(Section):
     learning_rate: PositiveFloat = 2e-4
     muon_rate: NonNegativeFloat = 0
     """Above 0, the weight matrices after the backbone learn by Muon, at this multiple of the learning rate."""
+    soap_rate: NonNegativeFloat = 0
+    """The same for SOAP, which is the cheaper of the two in fp32. `muon_rate` goes before it."""
     backbone_rate: Share = 0.1
     """The backbone's share of the learning rate. 0 freezes it."""
     layer_decay: Share = 1
@@ -171,6 +179,8 @@ class ScheduleConfig(Section):
     labelled_batch: PositiveInt = 48
     """Labelled images in a step of the second stage."""
     unlabeled_batch: PositiveInt = 48
+    uses: PositiveInt = 1
+    """With a frozen backbone, how many steps each batch serves. Its features are computed once."""
     supervised_share: Share = 0.25
     """The first stage's share of `steps` or `time`. Ablation: 0 starts the second stage from scratch."""
     least_epochs: NonNegativeFloat = 0
@@ -203,6 +213,8 @@ class Config(Section):
     time: Duration | None = None
     supervised_only: bool = False
     device: str | None = None
+    devices: PositiveInt | None = None
+    """How many processes share each batch: one for each GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     model: ModelConfig = ModelConfig()
     image: ImageConfig = ImageConfig()
@@ -211,3 +223,9 @@ class Config(Section):
     teacher: TeacherConfig = TeacherConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+
+    @model_validator(mode="after")
+    def _features_keep(self) -> Self:
+        if self.schedule.uses > 1 and self.optimizer.backbone_rate:
+            raise ValueError("schedule.uses must be 1 unless optimizer.backbone_rate is 0")
+        return self

@@ -1,5 +1,6 @@
 """`train` and `eval`: the commands that lead from labels to a model."""
 
+import os
 import shlex
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def train(
     config: Annotated[str | None, Option(metavar="FILE", help="YAML settings. Default: ./mtdetr.yaml.")] = None,
     assignments: Assignments = None,
     device: Device = None,
+    devices: Annotated[int | None, Option(metavar="N", help="Share each batch among N GPUs of this machine.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train on the labels, then on unlabelled images too. The same command again resumes."""
@@ -54,10 +56,13 @@ def train(
         time=time,
         supervised_only=supervised_only or None,
         device=device,
+        devices=devices,
         out=out,
         config=config,
         settings=settings,
     )
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # under torchrun, one process reports
+        return
     show(
         as_json,
         {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap},

@@ -1,6 +1,7 @@
 """Colour jitter, greyscale, blur and cutout for a whole batch at once, on its device, with each image's own draw."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -
 JITTER, HUE_JITTER = 0.4, 0.1
 BLUR_SIGMA, BLUR_RADIUS = (0.1, 2.0), 6
 CUTOUT_CHANCES, CUTOUT_AREA = (0.7, 0.5, 0.3), (0.02, 0.2)
+
+Randoms = Sequence[np.random.Generator]
 
 
 def _colour_change(settings: Augmentation, random: np.random.Generator) -> list[float]:
@@ -28,21 +31,19 @@ def _colour_change(settings: Augmentation, random: np.random.Generator) -> list[
     return [*(brightness * contrast * matrix).ravel(), brightness * (1 - contrast)]
 
 
-def _recolour(
-    images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, random: np.random.Generator
-) -> Tensor:
-    changes = images.new_tensor([_colour_change(settings, random) for _ in sizes])
+def _recolour(images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, randoms: Randoms) -> Tensor:
+    changes = images.new_tensor([_colour_change(settings, random) for random in randoms])
     # Padding is zero, so the sum is that of the image alone.
     grey = images.sum((2, 3)) @ images.new_tensor(RGB_TO_YIQ[0]) / images.new_tensor([w * h for w, h in sizes])
     changed = torch.baddbmm((changes[:, 9] * grey)[:, None, None], changes[:, :9].reshape(-1, 3, 3), images.flatten(2))
     return changed.clamp_(0, 255).view_as(images)
 
 
-def _blur(images: Tensor, probability: float, random: np.random.Generator) -> None:
-    chosen = np.flatnonzero(random.random(len(images)) < probability).tolist()
+def _blur(images: Tensor, probability: float, randoms: Randoms) -> None:
+    chosen = [index for index, random in enumerate(randoms) if random.random() < probability]
     if not chosen:
         return
-    sigmas = images.new_tensor(random.uniform(*BLUR_SIGMA, len(chosen)).repeat(3))
+    sigmas = images.new_tensor(np.repeat([randoms[index].uniform(*BLUR_SIGMA) for index in chosen], 3))
     taps = torch.arange(-BLUR_RADIUS, BLUR_RADIUS + 1, device=images.device)
     kernels = torch.softmax(-0.5 * (taps / sigmas[:, None]) ** 2, -1)
     planes = F.pad(images[chosen].flatten(0, 1)[None], (BLUR_RADIUS,) * 4, mode="replicate")
@@ -60,13 +61,11 @@ def _cut_out(image: Tensor, size: tuple[int, int], random: np.random.Generator) 
             image[:, y : y + height, x : x + width] = random.uniform(0, 255)
 
 
-def distort(
-    images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, random: np.random.Generator
-) -> Tensor:
+def distort(images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, randoms: Randoms) -> Tensor:
     """uint8 [B, 3, H, W], of which `sizes` (width, height) are image and the rest zeros -> float in 0..255."""
-    images = _recolour(images.float().contiguous(), sizes, settings, random)
-    _blur(images, settings.blur, random)
+    images = _recolour(images.float().contiguous(), sizes, settings, randoms)
+    _blur(images, settings.blur, randoms)
     if settings.cutout:
-        for image, size in zip(images, sizes, strict=True):
+        for image, size, random in zip(images, sizes, randoms, strict=True):
             _cut_out(image, size, random)
     return images

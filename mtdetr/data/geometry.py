@@ -1,6 +1,8 @@
 """Random views of an image, and the same transform for its boxes."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,14 @@ Matrix = NDArray[np.float64]
 FILL = (124, 116, 104)
 LEAST_VISIBLE = 0.25
 MIRROR = np.array([[-1.0, 0, 1], [0, 1, 0], [0, 0, 1]])
+MOSAIC_CROSSING, MOSAIC_ZOOM = (0.35, 0.65), (0.9, 1.3)
+"""Where a mosaic's tiles meet, and a picture's size as a multiple of its tile's longer side."""
+
+
+class Tile(NamedTuple):
+    matrix: Matrix
+    window: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)
+    """The corners of the part of the view that it fills."""
 
 
 def _shift(x: float, y: float) -> Matrix:
@@ -53,6 +63,20 @@ def random_warp(settings: Augmentation, size: tuple[int, int], random: np.random
     return _shift(*centre) @ turn @ _shift(-0.5, -0.5) @ zoom
 
 
+def random_tiles(settings: Augmentation, flip: float, size: tuple[int, int], random: np.random.Generator) -> list[Tile]:
+    """One warped picture or, by chance, a mosaic of four at about half their size."""
+    if random.random() >= settings.mosaic:
+        return [Tile(random_warp(settings, size, random) @ random_flip(flip, random))]
+    x, y = (random.uniform(*MOSAIC_CROSSING, 2) * size).round() / size
+    tiles = []
+    for left, top, right, bottom in ((0, 0, x, y), (x, 0, 1, y), (0, y, x, 1), (x, y, 1, 1)):
+        sides = np.array([right - left, bottom - top])
+        zoom = sides.max() * random.uniform(*MOSAIC_ZOOM)
+        matrix = _shift(*(left, top) + (sides - zoom) * random.random(2)) @ _scale(zoom, zoom)
+        tiles.append(Tile(matrix @ random_flip(flip, random), (left, top, right, bottom)))
+    return tiles
+
+
 def render(image: Image.Image, matrix: Matrix, size: tuple[int, int]) -> Image.Image:
     to_pixels = _scale(*size) @ matrix
     # Resizing antialiases and warping doesn't, so resize first, to the scale that the warp will show.
@@ -62,9 +86,18 @@ def render(image: Image.Image, matrix: Matrix, size: tuple[int, int]) -> Image.I
     return resized.transform(size, Image.Transform.AFFINE, inverse, Image.Resampling.BILINEAR, fillcolor=FILL)
 
 
-def move_boxes(boxes: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Boxes [B, N, 4] through affine `matrices` [B, 3, 3], cut to the view, and whether each is still in it [B, N]."""
-    linear, shift = matrices[:, :2, :2].mT, matrices[:, None, :2, 2]
+def compose(pictures: Sequence[Image.Image], tiles: Sequence[Tile], size: tuple[int, int]) -> Image.Image:
+    view = Image.new("RGB", size)
+    for picture, (matrix, window) in zip(pictures, tiles, strict=True):
+        left, top, right, bottom = (round(corner * side) for corner, side in zip(window, size * 2, strict=True))
+        view_to_tile = _scale(size[0] / (right - left), size[1] / (bottom - top)) @ _shift(-window[0], -window[1])
+        view.paste(render(picture, view_to_tile @ matrix, (right - left, bottom - top)), (left, top))
+    return view
+
+
+def move_boxes(boxes: Tensor, matrices: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    """Boxes [..., N, 4] through affine `matrices` [..., 3, 3], cut to `windows` [..., 4]; and which still show."""
+    linear, shift = matrices[..., :2, :2].mT, matrices[..., None, :2, 2]
     corners = to_corners(torch.cat([boxes[..., :2] @ linear + shift, boxes[..., 2:] @ linear.abs()], -1))
-    inside = corners.clamp(0, 1)
+    inside = corners.clamp(windows[..., None, :2].tile(2), windows[..., None, 2:].tile(2))
     return to_centres(inside), area(inside) > LEAST_VISIBLE * area(corners)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,9 +9,9 @@ from PIL import Image
 from mtdetr.config import ImageConfig
 from mtdetr.console import say
 from mtdetr.data.copies import Lookalikes
-from mtdetr.data.images import read_image
-from mtdetr.data.resizing import input_size
+from mtdetr.data.resizing import input_size, read_for_network
 from mtdetr.errors import ImageError, UserError
+from mtdetr.locations import Location
 
 CACHE_BYTES = 1 << 30
 DETAIL = 2
@@ -27,7 +26,7 @@ class NoUsableImageError(UserError):
 
 class Library:
     def __init__(
-        self, paths: Sequence[Path], image: ImageConfig, seed: Sequence[int], banned: Lookalikes | None = None
+        self, paths: Sequence[Location], image: ImageConfig, seed: Sequence[int], banned: Lookalikes | None = None
     ) -> None:
         self._paths, self._image, self._seed, self._banned = paths, image, seed, banned
         self.unusable: dict[int, str] = {}
@@ -50,7 +49,7 @@ class Library:
         raise NoUsableImageError(f"No usable image is left to train on ({self._paths[index]}: {self.unusable[index]}).")
 
     def _decode_now(self, index: int) -> Image.Image:
-        image = read_image(self._paths[index])
+        image, _ = read_for_network(self._paths[index], self._image)
         if self._banned is not None and image in self._banned:
             raise ImageError(str(self._paths[index]), "it is a copy of a validation image")
         width, height = input_size(image.width, image.height, self._image)

@@ -16,6 +16,8 @@ SIZE_STEP = 112
 """A multiple of both usual patch sizes, 14 and 16."""
 SECONDS_AT_PRESET_SIZE = {"cpu": 600, "cuda": 240}
 STEPS_PER_ROOT_IMAGE = 400
+CLOSEST_VIEW = 2
+USES_ON_CPU = 4
 
 
 def queries_for(labels: LabelSet, least: int) -> int:
@@ -23,26 +25,38 @@ def queries_for(labels: LabelSet, least: int) -> int:
     return max(least, min(math.ceil(QUERIES_PER_BOX * most_boxes / QUERY_STEP) * QUERY_STEP, MAX_QUERIES))
 
 
-def size_for(labels: LabelSet, least: int, budget: float) -> int:
-    """Enough to see the smaller boxes, within the images' own size and `budget` times the cost of `least`."""
+def wanted_size(labels: LabelSet) -> float:
+    """At which the smaller boxes can be seen, as far as the images have the pixels."""
     areas = [
         np.prod(example.boxes[:, 2:] - example.boxes[:, :2], 1)[~example.crowd] / (example.width * example.height)
         for example in labels.examples
     ]
-    wanted = SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25))
     native = np.median([max(example.width, example.height) for example in labels.examples])
+    return min(SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25)), float(native))
+
+
+def size_for(wanted: float, least: int, budget: float) -> int:
+    """Within `budget` times the cost of `least`."""
     affordable = least * math.sqrt(min(budget, 4))
-    return max(least, SIZE_STEP * min(round(wanted / SIZE_STEP), math.floor(min(native, affordable) / SIZE_STEP)))
+    return max(least, SIZE_STEP * min(round(wanted / SIZE_STEP), math.floor(affordable / SIZE_STEP)))
 
 
-def adapted_settings(config: Config, labels: LabelSet, device: torch.device) -> Settings:
+def adapted_settings(config: Config, labels: LabelSet, device: torch.device, size: int | None = None) -> Settings:
+    """`size` is that of the images, if the user or the starting model has fixed it."""
     budget = math.inf if config.time is None else config.time / SECONDS_AT_PRESET_SIZE[device.type]
+    wanted = wanted_size(labels)
+    size = size or size_for(wanted, config.image.size, budget)
+    # Objects too small for the student are shown to the teacher in close-up.
+    zoom = round(min(max(wanted / size, 1), CLOSEST_VIEW), 1)
     settings: Settings = {
         "model.queries": queries_for(labels, config.model.queries),
-        "image.size": size_for(labels, config.image.size, budget),
+        "image.size": size,
+        "views.weak_zoom": (round(max(1, 0.6 * zoom), 1), zoom),
     }
     if config.steps is None and config.time is None:
         settings["steps"] = round(STEPS_PER_ROOT_IMAGE * math.sqrt(len(labels.examples)) / 100) * 100
+    if device.type == "cpu" and not config.optimizer.backbone_rate:
+        settings["schedule.uses"] = USES_ON_CPU
     if fastest_dtype(device) != torch.bfloat16:  # Muon computes in bf16, and would take most of each step
         settings["optimizer.muon_rate"] = 0
     return settings

@@ -1,29 +1,30 @@
 """The batches of each step."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mtdetr.config import Config
-from mtdetr.data.batches import LabelledBatch, UnlabelledBatch, labelled_batch, unlabelled_batch
+from mtdetr.data.batches import Draw, LabelledBatch, UnlabelledBatch, labelled_batch, unlabelled_batch
 from mtdetr.data.copies import Lookalikes, thumbnail
 from mtdetr.data.images import read_image
 from mtdetr.data.library import Library
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import ImageError
+from mtdetr.training.learner import Learner, Step
 from mtdetr.training.record import StageName
 from mtdetr.training.selection import TrainingData
 
+Made = TypeVar("Made")
+Batches = tuple[LabelledBatch, UnlabelledBatch | None]
 
-class Step(NamedTuple):
-    labelled: LabelledBatch
-    unlabelled: UnlabelledBatch | None
-    seed: int
+LONGEST_WINDOW = 48
+KEPT_PIXELS = 120_000_000
+"""About 2 GB of a small ViT's features."""
 
 
 def _thumbnail(path: Path) -> NDArray[np.int16] | None:
@@ -32,27 +33,49 @@ def _thumbnail(path: Path) -> NDArray[np.int16] | None:
     return None
 
 
-def feed(
-    config: Config, data: TrainingData, stage: StageName, index: int, first: int, ahead: bool
-) -> Generator[Step, None, None]:
-    """From step `first` of the run's `index`th stage, without end."""
-    schedule, both = config.schedule, stage == "student-teacher"
+def reused(make: Callable[[int], Made], first: int, uses: int, window: int) -> Iterator[Made]:
+    """From step `first`: a new batch every `uses` steps, and in between, each of the last `window` in its turn."""
+    kept: dict[int, Made] = {}
+    for step in count(first):
+        newest, turn = divmod(step, uses)
+        number = newest - min(turn * window // (uses - 1), turn * newest // uses)
+        if number not in kept:
+            kept[number] = make(number)
+        kept.pop(newest - window - 1, None)
+        yield kept[number]
+
+
+def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, first: int) -> Generator[Step, None, None]:
+    """This process's share of each step, from step `first` of the run's `index`th stage, without end."""
+    config, schedule, both = learner.config, learner.config.schedule, stage == "student-teacher"
     validation = sorted(data.validation.paths()) if both and data.validation else []
     banned = Lookalikes(found for found in prefetch(_thumbnail, validation, MAX_THREADS) if found is not None)
     labelled = Library([example.path for example in data.labelled.examples], config.image, [config.seed, index, 1])
     unlabelled = Library(data.unlabelled, config.image, [config.seed, index, 2], banned)
+    sizes = (schedule.labelled_batch, schedule.unlabeled_batch) if both else (schedule.supervised_batch, 0)
 
-    def make(step: int) -> Step:
-        def numbers(size: int) -> range:
-            return range(step * size, (step + 1) * size)
-
-        random = np.random.default_rng([config.seed, index, 0, step])
-        size = schedule.labelled_batch if both else schedule.supervised_batch
-        return Step(
-            labelled_batch(data.labelled, labelled, numbers(size), config, random),
-            unlabelled_batch(unlabelled, numbers(schedule.unlabeled_batch), config, random) if both else None,
-            int(random.integers(2**63)),
+    def make(number: int) -> Batches:
+        first, second = (
+            Draw(number, size, learner.team.share(size), (config.seed, index, 3 + branch))
+            for branch, size in enumerate(sizes)
         )
+        pair = unlabelled_batch(unlabelled, second, config) if both else None
+        return labelled_batch(data.labelled, labelled, first, config), pair
 
-    # On a CPU another thread would only take a core from the network, whose threads then wait for each other.
-    yield from prefetch(make, count(first), MAX_THREADS) if ahead else map(make, count(first))
+    def make_encoded(number: int) -> Batches:
+        batch, pair = make(number)
+        if pair is not None:
+            pair = pair._replace(weak=learner.encoded(pair.weak), strong=learner.encoded(pair.strong))
+        return batch._replace(images=learner.encoded(batch.images)), pair
+
+    batches: Iterator[Batches]
+    if schedule.uses > 1:
+        pixels = (sizes[0] + 2 * sizes[1]) * config.image.size * (config.image.max_size or config.image.size)
+        batches = reused(make_encoded, first, schedule.uses, min(LONGEST_WINDOW, KEPT_PIXELS // pixels))
+    elif learner.device.type == "cpu":
+        # Another thread would only take a core from the network, whose threads then wait for each other.
+        batches = map(make, count(first))
+    else:
+        batches = prefetch(make, count(first), MAX_THREADS)
+    for step, made in enumerate(batches, first):
+        yield Step(*made, int(np.random.default_rng([config.seed, index, 0, step]).integers(2**62)))

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtdetr.config import Config
+from mtdetr.data.formats.lists import list_home
 from mtdetr.devices import choose_device
+from mtdetr.errors import UserError
+from mtdetr.locations import is_address
 from mtdetr.model.detector import Detector
 from mtdetr.model.sources import read_detector
 from mtdetr.settings import Settings, build_config, default_data
 from mtdetr.training.adapt import adapted_settings
 from mtdetr.training.selection import TrainingData, select_data
+from mtdetr.training.team import Team
+
+NOT_THE_JOB = {"data", "val", "unlabeled", "init", "device", "devices"}
 
 
 @dataclass(frozen=True)
@@ -24,24 +30,32 @@ class Job:
     @property
     def name(self) -> str:
         source = Path(str(self.config.data)).resolve()
-        folder = source if source.is_dir() else source.parent
+        folder = source if source.is_dir() else list_home(source)
         title = re.sub(r"[^A-Za-z0-9_]+", "-", folder.name).strip("-") or "run"
         return f"{title}-{self.config.preset}-{self.digest[:8]}"
 
 
-def resolve_job(given: Settings) -> Job:
-    """What the user gave lies over what the starting model brings, over what the data suggests, over the preset."""
+def completed(given: Settings) -> Settings:
+    """With the two settings that can't be left to a preset."""
     device = choose_device(given.get("device") and str(given["device"]))
-    given = {"preset": "default" if device.type == "cuda" else "small"} | given | {"data": default_data(given)}
+    return {"preset": "default" if device.type == "cuda" else "small"} | given | {"data": default_data(given)}
+
+
+def resolve_job(given: Settings, team: Team) -> Job:
+    """What the user gave lies over what the starting model brings, over what the data suggests, over the preset."""
     config = build_config(given)
+    for name in ("supervised_batch", "labelled_batch", "unlabeled_batch"):
+        if (size := getattr(config.schedule, name)) < team.size:
+            raise UserError(f"{team.size} devices can't share a batch of {size}. Raise schedule.{name}.")
     data = select_data(config)
     init = None if config.init is None else read_detector(config.init)
     inherited = {} if init is None else init.card.model_dump(include={"model", "image"})
-    adapted = {} if config.preset == "paper" else adapted_settings(config, data.labelled, device)
+    size = config.image.size if "size" in given.get("image", {}) else init.card.image.size if init else None
+    adapted = {} if config.preset == "paper" else adapted_settings(config, data.labelled, team.device, size)
     config = build_config(adapted, inherited, given)
     # The data's own digest stands in for its paths, which can be spelled in many ways. Defaults are left out, so
     # that a setting which a later version adds doesn't keep a stored run from resuming.
-    described = config.model_dump_json(exclude={"data", "val", "unlabeled", "init", "device"}, exclude_defaults=True)
+    described = config.model_dump_json(exclude=NOT_THE_JOB, exclude_defaults=True)
     digest = hashlib.sha256((described + data.fingerprint() + (init.card.fingerprint if init else "")).encode())
     return Job(config, data, init, digest.hexdigest())
 
@@ -49,7 +63,9 @@ def resolve_job(given: Settings) -> Job:
 def with_absolute_paths(config: Config) -> Settings:
     """So that the run's config.yaml works as a --config file from anywhere."""
     settings = config.model_dump(mode="json")
-    settings["unlabeled"] = [str(Path(pool).expanduser().absolute()) for pool in config.unlabeled]
+    settings["unlabeled"] = [
+        pool if is_address(pool) else str(Path(pool).expanduser().absolute()) for pool in config.unlabeled
+    ]
     for key in ("data", "val", "init", "backbone_weights"):
         if settings[key] and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().resolve())

@@ -37,6 +37,7 @@ class Keeper:
         self._model = Model(TorchRuntime(learner.teacher, learner.device))
         self.weights = weights
         """The kept teacher's trainable weights."""
+        self._written: Checkpoint | None = None
 
     @property
     def watched(self) -> LabelSet:
@@ -78,6 +79,7 @@ class Keeper:
 
     def write(self, run: RunFolder) -> None:
         kept, teacher = self._record.kept, self._learner.teacher
-        if kept is not None:
+        if kept is not None and kept is not self._written:
             teacher.card = teacher.card.model_copy(update={"thresholds": kept.thresholds or teacher.card.thresholds})
             save_detector(teacher, run.teacher, self.weights)
+            self._written = kept

@@ -11,15 +11,16 @@ from mtdetr.errors import UserError
 from mtdetr.files import write_text
 from mtdetr.interrupts import stop_requests
 from mtdetr.runs import RunFolder
-from mtdetr.training.feed import Step, feed
+from mtdetr.training.feed import feed
+from mtdetr.training.following import Briefing, Rates
 from mtdetr.training.keeper import Keeper
-from mtdetr.training.learner import Learner
+from mtdetr.training.learner import Learner, Step
 from mtdetr.training.metrics import MetricsLog
 from mtdetr.training.optimizer import learning_rate
 from mtdetr.training.record import Record
 from mtdetr.training.selection import TrainingData
 from mtdetr.training.stages import Stage, plan_stages
-from mtdetr.training.state import Weights, save_state
+from mtdetr.training.state import State, Weights
 from mtdetr.training.teacher import cosine_keep_rate, starting_keep_rate
 
 STEPS_BETWEEN_LOGS = 10
@@ -79,8 +80,9 @@ class Loop:
 
     def _run_stage(self, stage: Stage) -> None:
         record, evaluations = self.record, self.config.schedule.evaluations
-        first = record.step - record.stage_first_step
-        batches = feed(self.config, self.data, stage.name, record.stage, first, self.learner.device.type != "cpu")
+        state = State.of(self.run.state, self.learner, {}, record)
+        self.learner.team.announce(Briefing(self.config, self.data, state, stage.name))
+        batches = feed(self.learner, self.data, stage.name, record.stage, record.stage_steps)
         with closing(batches), progress(stage.name.capitalize(), 1, "steps", stage.progress(record)) as bar:
             for batch in batches:
                 loss = self._step(stage, batch)
@@ -104,13 +106,13 @@ class Loop:
     def _step(self, stage: Stage, batch: Step) -> float:
         record, teacher = self.record, self.config.teacher
         done, last_stage = stage.progress(record), record.stage == len(self.stages) - 1
-        rate = learning_rate(self.config.optimizer, record.step - record.stage_first_step, done, last_stage)
+        rate = learning_rate(self.config.optimizer, record.stage_steps, done, last_stage)
         keep_rate = starting_keep_rate(teacher, stage.expected_steps(record))
         if stage.name == "supervised":
             keep_rate *= teacher.average_supervised
         elif teacher.cosine:
             keep_rate = cosine_keep_rate(keep_rate, done)
-        figures = self.learner.step(*batch, rate, keep_rate)
+        figures = self.learner.step(batch, *self.learner.team.announce(Rates(rate, keep_rate)))
         record.step += 1
         record.failed_steps = 0 if math.isfinite(figures["gradient_norm"]) else record.failed_steps + 1
         self._tick()
@@ -159,7 +161,7 @@ class Loop:
         """The state goes first: after a kill, the teacher and the record are written again from it."""
         record = self.record
         self._tick()
-        save_state(self.run.state, self.learner, self.keeper.weights, record)
+        State.of(self.run.state, self.learner, self.keeper.weights, record).write()
         self.keeper.write(self.run)
         write_text(self.run.record, record.model_dump_json(indent=2))
         self._saved = monotonic()

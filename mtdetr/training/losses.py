@@ -9,7 +9,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from mtdetr.boxes import overlap, to_corners
 from mtdetr.config import LossConfig
-from mtdetr.data.batches import Targets
+from mtdetr.data.targets import Targets
 from mtdetr.model.detector import Output
 from mtdetr.model.heads import with_no_object
 from mtdetr.model.queries import Predictions
@@ -42,14 +42,16 @@ def pair_up(predictions: Predictions, targets: Targets, queries: Tensor, weights
 def sigmoid_class_loss(logits: Tensor, pairs: Pairs, weights: LossConfig) -> Tensor:
     """[layers, B, Q, C]. Focal loss; or with `iou_aware`, a match learns a blend of its own score and its IoU.
 
-    Under a soft label, a query is a match by the label's probability, and background by the rest.
+    Under a soft label, a query is a match by the label's probability, and background by the rest. Where the teacher
+    is in doubt, its guess would only hold the student back, so the loss fades towards a probability of one half.
     """
+    certainty = (2 * pairs.probs - 1).abs() ** weights.doubt
     if not weights.iou_aware:
-        return sigmoid_focal_loss(logits, pairs.probs, FOCAL_ALPHA, FOCAL_GAMMA)
+        return certainty * sigmoid_focal_loss(logits, pairs.probs, FOCAL_ALPHA, FOCAL_GAMMA)
     scores = logits.sigmoid()
     quality = (scores.detach() ** 0.25 * pairs.iou[..., None] ** 0.75).clamp(min=0.01)
     positives = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
-    return torch.lerp(scores**FOCAL_GAMMA * F.softplus(logits), positives, pairs.probs)
+    return certainty * torch.lerp(scores**FOCAL_GAMMA * F.softplus(logits), positives, pairs.probs)
 
 
 def detection_loss(predictions: Predictions, targets: Targets, weights: LossConfig) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mtdetr.boxes import overlap, to_corners
 from mtdetr.config import LossConfig
-from mtdetr.data.batches import Targets
+from mtdetr.data.targets import Targets
 from mtdetr.model.queries import Predictions
 
 FOCAL_ALPHA, FOCAL_GAMMA = 0.25, 2

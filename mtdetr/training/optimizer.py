@@ -1,4 +1,4 @@
-"""AdamW or Muon, with a learning rate for each part of the detector, and its schedule."""
+"""AdamW, Muon or SOAP, with a learning rate for each part of the detector, and its schedule."""
 
 import re
 from collections import defaultdict
@@ -10,10 +10,11 @@ from timm.optim import Muon
 
 from mtdetr.config import OptimizerConfig
 from mtdetr.model.detector import Detector
+from mtdetr.training.soap import Soap
 
 RESNET_STEM = re.compile(r"(conv1|layer1)\.")
 NOT_HIDDEN = re.compile(r"\.(classifier|regressor\.2|weights|table)\b|level_embedding")
-"""Tables and output layers, whose rows are separate things. Muon is for the hidden matrices."""
+"""Tables and output layers, whose rows are separate things. Muon and SOAP are for the hidden matrices."""
 
 
 def _backbone_shares(network: Any, config: OptimizerConfig) -> dict[str, float]:
@@ -29,26 +30,29 @@ def _backbone_shares(network: Any, config: OptimizerConfig) -> dict[str, float]:
 def freeze_and_group(detector: Detector, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Parameter groups, each with its `share` of the learning rate. Parameters whose share is 0 are frozen."""
     backbone = _backbone_shares(detector.backbone.network, config)
+    matrix_rate = config.muon_rate or config.soap_rate
     groups = defaultdict(list)
     for name, parameter in detector.named_parameters():
-        muon = False
+        hidden = False
         if name.startswith("backbone."):
             share = backbone[name.removeprefix("backbone.network.")]
         elif ".offsets." in name or ".anchors." in name:
             share = config.offset_rate
         else:
-            muon = config.muon_rate > 0 and parameter.ndim > 1 and not NOT_HIDDEN.search(name)
-            share = config.muon_rate if muon else 1.0
+            hidden = matrix_rate > 0 and parameter.ndim > 1 and not NOT_HIDDEN.search(name)
+            share = matrix_rate if hidden else 1.0
         parameter.requires_grad_(share > 0)
         if share > 0:
-            groups[share, muon].append(parameter)
-    return [{"params": members, "share": share, "use_fallback": not muon} for (share, muon), members in groups.items()]
+            groups[share, not hidden].append(parameter)
+    return [{"params": members, "share": share, "use_fallback": plain} for (share, plain), members in groups.items()]
 
 
 def create_optimizer(detector: Detector, config: OptimizerConfig) -> torch.optim.Optimizer:
     groups = freeze_and_group(detector, config)
     if config.muon_rate:
         return Muon(groups, weight_decay=config.weight_decay, momentum=0.9, nesterov=True, normalize_spatial=False)
+    if config.soap_rate:
+        return Soap(groups, config.weight_decay)
     return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
 

@@ -50,6 +50,10 @@ class Record(BaseModel):
     """The best before any unlabelled image was used."""
     notes: list[str] = []
 
+    @property
+    def stage_steps(self) -> int:
+        return self.step - self.stage_first_step
+
     @classmethod
     def parse(cls, text: str | bytes, source: Path) -> Self:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtdetr.config import Config
 from mtdetr.console import say
-from mtdetr.data.coco import read_coco, read_json, write_coco
+from mtdetr.data.coco import read_coco, write_coco
 from mtdetr.data.dataset import UNNAMED, read_dataset
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.listing import find_images
@@ -145,4 +145,4 @@ def store_selection(data: TrainingData, run: RunFolder) -> None:
 
 
 def stored_labels(file: Path) -> LabelSet | None:
-    return read_coco(file, read_json(file)) if file.exists() else None
+    return read_coco(file) if file.exists() else None

@@ -21,7 +21,7 @@ class Stage:
 
     def progress(self, record: Record) -> float:
         """0 to 1. The stage's last evaluation is counted into its time."""
-        steps = record.step - record.stage_first_step
+        steps = record.stage_steps
         if not steps:
             return 0
         available = max(self.deadline - record.evaluation_seconds - record.stage_first_second, 1e-6)
@@ -29,7 +29,7 @@ class Stage:
 
     def expected_steps(self, record: Record) -> float:
         done = self.progress(record)
-        return (record.step - record.stage_first_step) / done if done else min(self.steps, 1)
+        return record.stage_steps / done if done else min(self.steps, 1)
 
 
 def plan_stages(config: Config, data: TrainingData) -> list[Stage]:

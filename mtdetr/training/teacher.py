@@ -9,13 +9,12 @@ from torchvision.ops import batched_nms
 
 from mtdetr.boxes import to_corners
 from mtdetr.config import TeacherConfig
-from mtdetr.data.batches import Targets
-from mtdetr.data.geometry import move_boxes
+from mtdetr.data.targets import Targets
 from mtdetr.model.heads import class_distribution
 from mtdetr.model.queries import Predictions
 
 LOWEST_KEEP_RATE = 0.9
-BACKGROUND = 0.9
+BACKGROUND = 0.95
 
 
 def starting_keep_rate(config: TeacherConfig, steps: float) -> float:
@@ -38,14 +37,11 @@ def sharpen(logits: Tensor, config: TeacherConfig) -> Tensor:
     return (logits - math.log(config.pivot / (1 - config.pivot))) / config.temperature
 
 
-def pseudo_labels(predictions: Predictions, weak_to_strong: Tensor, config: TeacherConfig) -> Targets:
-    """Every query of the teacher ([B, Q, C] and [B, Q, 4]) as a target in the student's view.
-
-    A box that leaves that view is dropped, so a student query left without a target learns no-object.
-    """
+def pseudo_labels(predictions: Predictions, config: TeacherConfig) -> Targets:
+    """Every query of the teacher ([B, Q, C] and [B, Q, 4]) as a target."""
     probs = class_distribution(sharpen(predictions.logits, config))
     scores, labels = probs[..., :-1].max(-1)
-    boxes, present = move_boxes(predictions.boxes, weak_to_strong)
+    present = probs.isfinite().all(-1)
     if config.nms is not None:
         for image, corners in enumerate(to_corners(predictions.boxes)):
             survivors = batched_nms(corners, scores[image], labels[image], config.nms)
@@ -53,11 +49,9 @@ def pseudo_labels(predictions: Predictions, weak_to_strong: Tensor, config: Teac
     if config.threshold is not None:
         present &= scores >= config.threshold
         probs = F.one_hot(labels, probs.shape[-1]).float()
-    return Targets(boxes, probs, present & probs.isfinite().all(-1))
+    return Targets(predictions.boxes, probs, present)
 
 
 def without_background(targets: Targets) -> Targets:
     """Drops the targets that are all but no-object. Unmatched queries learn the same, and matching is far cheaper."""
-    present = targets.present & (targets.probs[..., -1] < BACKGROUND)
-    order = present.int().argsort(dim=1, descending=True, stable=True)
-    return targets._replace(present=present).take(order[:, : int(present.sum(1).max())])
+    return targets._replace(present=targets.present & (targets.probs[..., -1] < BACKGROUND))

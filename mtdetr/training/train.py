@@ -14,15 +14,17 @@ from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer, write_text
 from mtdetr.runs import RUNS, RunFolder
-from mtdetr.settings import Settings, merge, read_settings
-from mtdetr.training.job import Job, resolve_job, with_absolute_paths
+from mtdetr.settings import Settings, build_config, merge, read_settings
+from mtdetr.training.following import follow
+from mtdetr.training.job import Job, completed, resolve_job, with_absolute_paths
 from mtdetr.training.learner import Learner
 from mtdetr.training.loop import Loop
 from mtdetr.training.record import Record
 from mtdetr.training.report import save_samples, write_report
 from mtdetr.training.selection import store_selection
 from mtdetr.training.start import starting_detector
-from mtdetr.training.state import SavedState
+from mtdetr.training.state import State
+from mtdetr.training.team import Team, assembled
 
 AnyPath = str | os.PathLike[str]
 
@@ -57,6 +59,7 @@ def train(
     time: str | float | None = None,
     supervised_only: bool | None = None,
     device: str | None = None,
+    devices: int | None = None,
     out: AnyPath | None = None,
     config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -64,23 +67,28 @@ def train(
     """Trains on the labels in `data`, then on `unlabeled` images too. The same call again resumes.
 
     `settings` takes any key of `mtdetr.config.Config`, dotted or nested, and `config` a YAML file of them.
-    `time` is in seconds, or text such as "30m".
+    `time` is in seconds, or text such as "30m". Under torchrun, every process calls this and gets the same result.
     """
     started = monotonic()
     pools = [unlabeled] if isinstance(unlabeled, str | os.PathLike) else unlabeled
     options: Settings = {key: path and os.fspath(path) for key, path in (("data", data), ("val", val), ("init", init))}
     options |= {"unlabeled": [os.fspath(pool) for pool in pools] if pools else None, "preset": preset, "seed": seed}
-    options |= {"label_count": label_count, "supervised_only": supervised_only, "device": device}
+    options |= {"label_count": label_count, "supervised_only": supervised_only, "device": device, "devices": devices}
     named = {key: value for key, value in options.items() if value is not None}
     if steps is not None or time is not None:  # one budget replaces the other
         named |= {"steps": steps, "time": time}
-    job = resolve_job(merge(read_settings(config), settings or {}, named))
-    run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
-    _refuse_foreign(run.path)
-    with sole_writer(run.path):
-        record = _finish(job, run, started)
-    assert record.kept is not None
-    return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None)
+    given = completed(merge(read_settings(config), settings or {}, named))
+    asked = build_config(given)
+    with assembled(choose_device(asked.device), asked.devices) as team:
+        if team.rank:
+            return follow(team)
+        job = resolve_job(given, team)
+        run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
+        _refuse_foreign(run.path)
+        with sole_writer(run.path):
+            record = _finish(job, run, team, started)
+        assert record.kept is not None
+        return team.announce(Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None))
 
 
 def _refuse_foreign(folder: Path) -> None:
@@ -88,40 +96,38 @@ def _refuse_foreign(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not a run. Choose a new or empty folder for --out.")
 
 
-def _finish(job: Job, run: RunFolder, started: float) -> Record:
+def _finish(job: Job, run: RunFolder, team: Team, started: float) -> Record:
     config, data = job.config, job.data
     record = Record.parse(run.record.read_bytes(), run.record) if run.record.exists() else Record(job=job.digest)
     if record.job != job.digest and (record.step or run.teacher.exists()):
         raise UserError(
-            f"{run.path} was started with other data or settings (see its config.yaml), and is left as it is. "
-            f"Choose another --out, with --init {run.path} to go on from its teacher."
+            f"{run.path} was started with other data or settings, and is left as it is. --config {run.config} gives "
+            f"its own settings.\nOr choose another --out, with --init {run.path} to go on from its teacher."
         )
     if record.finished:
         say(f"{run.path} has already finished, so there is nothing to train.")
         run.record.touch()  # the commands that follow take the newest run
         return record
 
-    device = choose_device(config.device)
     counts = f"{len(data.labelled.examples)} labelled, {len(data.unlabelled)} unlabelled"
     say(f"{run.path}: {counts} and {len(data.validation.examples) if data.validation else 0} validation images.")
     shape = f"{config.model.backbone}, {config.image.size} px, {config.model.queries} queries"
-    say(f"Preset {config.preset} on {device}: {shape}.")
+    say(f"Preset {config.preset} on {team.device if team.size == 1 else f'{team.size} devices'}: {shape}.")
     if not data.unlabelled and not config.supervised_only:
         say("There are no unlabelled images, so only the supervised stage runs. Name some with --unlabeled.")
-    saved = SavedState(run.state) if run.state.exists() else None
+    saved = State.read(run.state) if run.state.exists() else None
     if saved is not None and saved.record.job == job.digest:
-        record, kept, learner = saved.record, saved.kept, Learner(saved.student(), config, device)
-        saved.restore(learner)
+        record, kept, learner = saved.record, saved.groups["kept"], saved.learner(config, team)
         say(f"Resuming from step {record.step}.")
     else:
         record, kept = Record(job=job.digest), {}
-        learner = Learner(starting_detector(config, data.labelled, job.init), config, device)
+        learner = Learner(starting_detector(config, data.labelled, job.init), config, team)
         write_text(run.record, record.model_dump_json(indent=2))
         write_text(run.config, yaml.safe_dump(with_absolute_paths(config), sort_keys=False, allow_unicode=True))
         store_selection(data, run)
         save_samples(data, run)
     Loop(learner, data, run, record, kept, started).finish()
-    write_report(run, record, config, data, device)
+    write_report(run, record, config, data, team.device)
     record.finished = True
     write_text(run.record, record.model_dump_json(indent=2))
     return record

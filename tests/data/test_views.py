@@ -4,23 +4,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
+from scipy import ndimage
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms.v2 import functional as transforms
 
-from mtdetr.boxes import to_corners
+from mtdetr.boxes import to_centres, to_corners
 from mtdetr.config import Augmentation
-from mtdetr.data.batches import labelled_batch, unlabelled_batch
+from mtdetr.data.batches import Draw, labelled_batch, unlabelled_batch
 from mtdetr.data.colour import distort
 from mtdetr.data.copies import Lookalikes, thumbnail
-from mtdetr.data.geometry import move_boxes
 from mtdetr.data.images import read_image
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.data.library import Library
+from mtdetr.data.targets import Targets
 from mtdetr.errors import UserError
 from mtdetr.settings import build_config
 
 CORNERS = (110, 50, 170, 90)
-WARPS = {"zoom": (0.7, 1.1), "translate": 0.05, "rotate": 30, "shear": 20, "warp_probability": 1}
+WARPS = {"zoom": (0.7, 1.1), "translate": 0.05, "rotate": 30, "shear": 20, "warp_probability": 1, "mosaic": 0}
 PLAIN = {"jitter": 0, "greyscale": 0, "blur": 0, "cutout": False}
 
 
@@ -48,22 +49,44 @@ def white_boxes(images):
 @pytest.mark.parametrize("preset", ["paper", "small"])
 @given(seed=st.integers(0, 1000))
 def test_boxes_follow_the_pixels_into_every_view(marked, preset, seed):
-    config, random = configured(preset), np.random.default_rng(seed)
+    config, draw = configured(preset), Draw(0, 2, range(2), (seed,))
     library = Library([marked], config.image, [0])
     example = Example(marked, 300, 160, np.array([CORNERS] * 2, np.float32), np.array([0, 0]), np.array([False, True]))
-    batch = labelled_batch(LabelSet(("a",), (7,), [example]), library, range(2), config, random)
+    batch = labelled_batch(LabelSet(("a",), (7,), [example]), library, draw, config)
     torch.testing.assert_close(to_corners(batch.targets.boxes), white_boxes(batch.images), atol=0.02, rtol=0)
 
-    pair = unlabelled_batch(library, range(2), config, random)
-    low, high = white_boxes(pair.weak).chunk(2, -1)
-    moved, visible = move_boxes(torch.cat([(low + high) / 2, high - low], -1), pair.weak_to_strong)
-    assert visible.all()
-    torch.testing.assert_close(to_corners(moved), white_boxes(pair.strong), atol=0.025, rtol=0)
+    pair = unlabelled_batch(library, draw, config)
+    seen = Targets(to_centres(white_boxes(pair.weak)), torch.ones(2, 1, 2), torch.ones(2, 1, dtype=torch.bool))
+    moved = seen.placed(pair.weak_to_strong)
+    assert moved.present.all()
+    torch.testing.assert_close(to_corners(moved.boxes), white_boxes(pair.strong), atol=0.025, rtol=0)
+
+
+@given(seed=st.integers(0, 1000))
+def test_each_box_of_a_mosaic_lies_on_its_own_picture(tmp_path_factory, seed):
+    folder, colours = tmp_path_factory.mktemp("colours"), [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)]
+    examples = []
+    for label, colour in enumerate(colours):
+        image = Image.new("RGB", (300, 160))
+        image.paste(colour, CORNERS)
+        image.save(path := folder / f"{label}.png")
+        examples.append(Example(path, 300, 160, np.float32([CORNERS]), np.array([label]), np.array([False])))
+    config = build_config({"preset": "small", "views.labelled.mosaic": 1})
+    library = Library([example.path for example in examples], config.image, [seed])
+    images, targets = labelled_batch(
+        LabelSet(tuple("rgbw"), (1, 2, 3, 4), examples), library, Draw(0, 4, range(1, 3), (seed,)), config
+    )
+    assert targets.present.sum() >= 6
+    for pixels, boxes, probs, present in zip(images.pixels, *targets, strict=True):
+        for corners, label in zip(to_corners(boxes[present]) * 224, probs[present].argmax(-1), strict=True):
+            painted = ((pixels.permute(1, 2, 0) - torch.tensor(colours[label])).abs().amax(-1) < 100).numpy()
+            [(rows, columns)] = ndimage.find_objects(painted.astype(int))
+            assert corners.tolist() == pytest.approx([columns.start, rows.start, columns.stop, rows.stop], abs=1.5)
 
 
 def test_the_mask_covers_each_image_and_no_padding(marked):
     config = configured("paper")
-    images = unlabelled_batch(Library([marked], config.image, [0]), range(6), config, np.random.default_rng(0)).weak
+    images = unlabelled_batch(Library([marked], config.image, [0]), Draw(0, 6, range(6), (0,)), config).weak
     mask = images.mask(torch.device("cpu"))
     assert [(int(row[0].sum()), int(row[:, 0].sum())) for row in mask] == images.sizes
 
@@ -72,7 +95,7 @@ def test_each_colour_change_does_what_torchvision_does(shapes):
     images = transforms.to_image(read_image(shapes / "unlabeled" / "unlabeled-000.jpg"))[None]
 
     def changed(seed=0, **settings):
-        return distort(images, [(320, 240)], Augmentation(**PLAIN | settings), np.random.default_rng(seed))
+        return distort(images, [(320, 240)], Augmentation(**PLAIN | settings), [np.random.default_rng(seed)])
 
     torch.testing.assert_close(changed(), images.float(), atol=0.01, rtol=0)
     torch.testing.assert_close(changed(greyscale=1), transforms.rgb_to_grayscale(images.float(), 3), atol=0.1, rtol=0)

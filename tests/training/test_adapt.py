@@ -29,6 +29,19 @@ def test_small_objects_get_more_pixels_if_the_images_and_the_time_have_them(case
     assert adapted(**case)["image.size"] == size
 
 
+@pytest.mark.parametrize(
+    ("case", "zoom"),
+    [({"side": 200}, (1, 1)), ({"side": 10, "time": "5m"}, (1.2, 2)), ({"side": 2, "pixels": 200}, (1, 1))],
+)
+def test_the_teacher_sees_close_ups_of_objects_that_the_size_leaves_too_small(case, zoom):
+    assert adapted(**case)["views.weak_zoom"] == zoom
+
+
+def test_batches_are_used_again_only_where_the_features_keep():
+    assert adapted()["schedule.uses"] == 4
+    assert "schedule.uses" not in adapted(**{"optimizer.backbone_rate": 0.1})
+
+
 def test_crowded_images_get_more_queries():
     assert [adapted(boxes=boxes)["model.queries"] for boxes in (3, 130, 5000)] == [100, 300, 900]
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mtdetr.config import LossConfig
-from mtdetr.data.batches import Targets
+from mtdetr.data.targets import Targets
 from mtdetr.model.detector import Output
 from mtdetr.model.queries import Predictions
 from mtdetr.training.hints import draw_hints
-from mtdetr.training.losses import as_layer, hint_loss, soft_label_loss, supervised_loss
+from mtdetr.training.losses import Pairs, as_layer, hint_loss, sigmoid_class_loss, soft_label_loss, supervised_loss
 from mtdetr.training.matching import match
 
 PAPER = LossConfig()
@@ -154,7 +154,7 @@ def test_with_a_rivalry_layer_each_box_teaches_several_queries_before_it_and_one
 def test_hints_start_near_their_own_boxes_and_an_empty_image_gives_no_loss():
     torch.manual_seed(7)
     targets = hard_targets((3, 0))
-    hints = draw_hints(targets, QUERIES)
+    hints = draw_hints(targets, torch.rand(2, QUERIES, 5))
     assert hints.targets.present.tolist() == [[True] * QUERIES, [False] * QUERIES]
     pairs = zip(hints.boxes[0].tolist(), hints.targets.boxes[0].tolist(), strict=True)
     assert all(0.15 < overlaps(start, goal)[0] < 1 and goal in targets.boxes[0].tolist() for start, goal in pairs)
@@ -167,3 +167,10 @@ def test_hints_start_near_their_own_boxes_and_an_empty_image_gives_no_loss():
         for query in range(QUERIES)
     )
     assert hint_loss(predictions, hints.targets, PAPER).item() == pytest.approx(sum(alone), rel=1e-5)
+
+
+def test_doubt_fades_the_class_loss_towards_even_odds_and_leaves_labels_as_they_are():
+    logits, probs = torch.randn(1, 1, 4, 1), torch.tensor([0, 0.5, 0.75, 1]).view(1, 1, 4, 1)
+    pairs = Pairs(probs, torch.full((1, 1, 4), 0.7), torch.zeros(()))
+    plain, doubting = (sigmoid_class_loss(logits, pairs, LossConfig(iou_aware=True, doubt=doubt)) for doubt in (0, 2))
+    assert (doubting / plain).flatten().tolist() == pytest.approx([1, 0, 0.25, 1])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mtdetr.config import TeacherConfig
+from mtdetr.data.targets import Placement
 from mtdetr.model.queries import Predictions
 from mtdetr.training.teacher import (
     cosine_keep_rate,
@@ -11,7 +12,6 @@ from mtdetr.training.teacher import (
     without_background,
 )
 
-SAME_VIEW = torch.eye(3)[None]
 PREDICTIONS = Predictions(
     torch.tensor([[[2.0, -3], [1, -3], [-3, 0.5], [-4, -4]]]),
     torch.tensor([[[0.2, 0.5, 0.2, 0.2], [0.21, 0.5, 0.2, 0.2], [0.8, 0.5, 0.2, 0.2], [0.5, 0.5, 0.1, 0.1]]]),
@@ -35,7 +35,7 @@ def test_the_teacher_moves_even_at_the_papers_keep_rate():
 
 
 def test_raw_labels_keep_every_query_and_its_whole_distribution():
-    targets = pseudo_labels(PREDICTIONS, SAME_VIEW, TeacherConfig())
+    targets = pseudo_labels(PREDICTIONS, TeacherConfig())
     odds = torch.cat([PREDICTIONS.logits.exp(), torch.ones(1, 4, 1)], -1)
     assert targets.present.all()
     torch.testing.assert_close(targets.probs, odds / odds.sum(-1, keepdim=True))
@@ -44,14 +44,15 @@ def test_raw_labels_keep_every_query_and_its_whole_distribution():
 
 def test_a_box_that_leaves_the_students_view_is_no_target():
     half_to_the_right = torch.tensor([[[1, 0, 0.4], [0, 1, 0], [0, 0, 1]]])
-    targets = pseudo_labels(PREDICTIONS, half_to_the_right, TeacherConfig())
+    placement = Placement(torch.tensor([[0]]), half_to_the_right[None], torch.tensor([[[0.0, 0, 1, 1]]]))
+    targets = pseudo_labels(PREDICTIONS, TeacherConfig()).placed(placement)
     assert targets.present.tolist() == [[True, True, False, True]]
     torch.testing.assert_close(targets.boxes[0, 0], torch.tensor([0.6, 0.5, 0.2, 0.2]))
 
 
 def test_the_ablations_drop_duplicates_and_harden_labels():
-    assert pseudo_labels(PREDICTIONS, SAME_VIEW, TeacherConfig(nms=0.5)).present.tolist() == [[True, False, True, True]]
-    hard = pseudo_labels(PREDICTIONS, SAME_VIEW, TeacherConfig(threshold=0.7))
+    assert pseudo_labels(PREDICTIONS, TeacherConfig(nms=0.5)).present.tolist() == [[True, False, True, True]]
+    hard = pseudo_labels(PREDICTIONS, TeacherConfig(threshold=0.7))
     assert hard.present.tolist() == [[True, True, False, False]]
     assert hard.probs[0, 0].tolist() == [1, 0, 0]
 
@@ -59,6 +60,6 @@ def test_the_ablations_drop_duplicates_and_harden_labels():
 def test_sharpening_pushes_scores_away_from_the_pivot_and_background_can_be_dropped():
     scores = torch.tensor([[[0.05], [0.3], [0.4], [0.6]]])
     predictions = PREDICTIONS._replace(logits=scores.logit())
-    targets = without_background(pseudo_labels(predictions, SAME_VIEW, TeacherConfig(temperature=0.5, pivot=0.4)))
-    torch.testing.assert_close(targets.probs[0, :, 0], torch.tensor([81 / 277, 0.5, 81 / 97]))
-    torch.testing.assert_close(targets.boxes, PREDICTIONS.boxes[:, 1:])
+    targets = without_background(pseudo_labels(predictions, TeacherConfig(temperature=0.5, pivot=0.4)))
+    torch.testing.assert_close(targets.trimmed().probs[0, :, 0], torch.tensor([81 / 97, 0.5, 81 / 277]))
+    torch.testing.assert_close(targets.trimmed(2).boxes, PREDICTIONS.boxes[:, [3, 2]])

@@ -143,7 +143,7 @@ def test_a_loss_that_is_not_finite_ends_the_stage_and_keeps_the_best_teacher(tra
     monkeypatch.setattr(loop, "MAX_FAILED_STEPS", 3)
     run = train({"loss.pseudo": "cross_entropy"}, steps=12)
     record = record_of(run)
-    assert (record["step"], record["kept"]["step"]) == (9, 6)
+    assert (record["step"], record["kept"]["step"]) == (8, 5)
     assert "not finite" in record["notes"][0]
     assert all(weight.isfinite().all() for weight in load_file(RunFolder(run.path).teacher).values())
 
@@ -165,19 +165,19 @@ def test_collapse(before, after, collapsed):
 
 
 def test_running_out_of_memory_splits_the_batch_and_takes_the_same_step(train, monkeypatch):
-    exact = {"precision": "fp32", "optimizer.muon_rate": 0, "supervised_only": True}
+    exact = {"precision": "fp32", "optimizer.soap_rate": 0}
     whole = train(exact, steps=10, out="whole")
-    forward = learner.Detector.forward
+    detect = learner.Detector.detect
 
-    def one_at_a_time(detector, images, *more):
-        if len(images) > 1:
+    def one_at_a_time(detector, maps, *more):
+        if len(maps[0]) > 1:
             raise torch.OutOfMemoryError
-        return forward(detector, images, *more)
+        return detect(detector, maps, *more)
 
-    monkeypatch.setattr(learner.Detector, "forward", one_at_a_time)
+    monkeypatch.setattr(learner.Detector, "detect", one_at_a_time)
     split = train(exact, steps=10, out="split")
-    ours, theirs = (read_metrics(RunFolder(run.path))[0] for run in (split, whole))
-    for figure in ("supervised_loss", "gradient_norm"):
+    ours, theirs = (read_metrics(RunFolder(run.path))[1] for run in (split, whole))
+    for figure in ("supervised_loss", "unlabeled_loss", "gradient_norm"):
         assert ours[figure] == pytest.approx(theirs[figure], rel=1e-2)
 
 
@@ -233,4 +233,4 @@ def test_scoring_training_images_says_so(train, shapes, capfd):
 def test_fp16_skips_the_steps_that_overflow_and_then_learns(train):
     run = train({"precision": "fp16"}, steps=40)
     assert record_of(run)["notes"] == []
-    assert read_metrics(RunFolder(run.path))[-2]["gradient_norm"] > 0
+    assert any(row.get("gradient_norm", 0) > 0 for row in read_metrics(RunFolder(run.path)) if "unlabeled_loss" in row)
