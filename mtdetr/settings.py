@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from mtdetr.config import Config
 from mtdetr.errors import UserError, first_problem
 from mtdetr.locations import is_address
+from mtdetr.runs import RunFolder
 
 Settings = dict[str, Any]
 
@@ -60,6 +61,9 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
     settings = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold settings, one `key: value` on each line.")
+    if (run := RunFolder(path.parent)).config == path and run.record.is_file():
+        # A setting that is newer than the run takes its default, not the preset's value: that is how it trained.
+        settings = merge(Config(preset="paper").model_dump(mode="json"), settings)
 
     def located(value: Any) -> Any:
         if isinstance(value, list):
