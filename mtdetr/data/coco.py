@@ -12,7 +12,8 @@ import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from mtdetr.data.formats.coco_images import find_images
-from mtdetr.data.formats.collector import EMPTY, Box, Collector
+from mtdetr.data.formats.collector import EMPTY, OUTLINE, Box, Collector
+from mtdetr.data.formats.turning import Corners, around_rotated
 from mtdetr.data.labels import Fault, LabelSet
 from mtdetr.data.listing import absolute
 from mtdetr.errors import UserError, first_problem
@@ -45,6 +46,7 @@ class Annotation:
     bbox: tuple[float | None, ...] | None = None
     iscrowd: bool | None = False
     ignore: bool | None = False
+    attributes: Any = None
 
 
 @dataclass(slots=True)
@@ -106,10 +108,14 @@ def _boxes(annotations: list[Annotation], names: dict[int, str], path: Path, col
             reason = f"the box {written} has category id {annotation.category_id}, which the file does not declare"
             collector.skip(path, reason, Fault.UNKNOWN_CLASS)
             continue
-        corners = None
+        corners: Corners | None = None
         if written and len(written) == 4:
             x, y, width, height = written
             corners = x, y, x + width, y + height
+            match annotation.attributes:
+                case {"rotation": float(degrees) | int(degrees)} if degrees:
+                    corners = around_rotated(corners, degrees)
+                    collector.note(OUTLINE, path)
         yield names[annotation.category_id], corners, bool(annotation.iscrowd or annotation.ignore), written
 
 
@@ -141,7 +147,7 @@ def read_coco(file: Path, content: Any = None) -> LabelSet:
             own = annotations.get(str(entry.id), [])
             if not own:
                 collector.note(EMPTY, path)
-            collector.add(path, size, (entry.width, entry.height), _boxes(own, names, path, collector), path)
+            collector.add(path, size, (entry.width, entry.height), list(_boxes(own, names, path, collector)), path)
     ids = {str(entry.id) for entry in coco.images}
     for image_id in (image_id for image_id in annotations if image_id not in ids):
         reason = f"image id {image_id} is not listed, but has {counted(len(annotations[image_id]), 'box', 'boxes')}"

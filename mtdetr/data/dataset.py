@@ -1,7 +1,7 @@
 """Finds the labels that DATA stands for, whatever their format."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mtdetr.data.coco import load_coco, read_coco
@@ -30,6 +30,8 @@ class Dataset:
     """coco, voc or yolo."""
     splits: dict[str, LabelSet]
     """All share one list of classes."""
+    remarks: list[Note] = field(default_factory=list)
+    """Notes that only `check` shows, since beside another file or `--val` they would mislead."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -43,7 +45,7 @@ class Dataset:
     def notes(self) -> list[Note]:
         """Each once, with the files of all splits."""
         paths: dict[str, list[Path]] = {}
-        for note in (note for labels in self.splits.values() for note in labels.notes):
+        for note in [*(note for labels in self.splits.values() for note in labels.notes), *self.remarks]:
             paths.setdefault(note.text, []).extend(note.paths)
         return [Note(text, concerned) for text, concerned in paths.items()]
 
@@ -133,6 +135,20 @@ def _without_repeats(splits: dict[str, LabelSet], notes: list[Note]) -> dict[str
     return kept
 
 
+def _shared_with_train(splits: dict[str, LabelSet], other: str) -> list[Path]:
+    return sorted(splits["train"].paths() & splits[other].paths()) if {"train", other} <= splits.keys() else []
+
+
+def _without_test_images(splits: dict[str, LabelSet], notes: list[Note]) -> dict[str, LabelSet]:
+    """As `train: images` beside `test: images/test` would bring them in. A test split of all images is no test."""
+    shared = set(_shared_with_train(splits, "test"))
+    if not shared or shared == splits["train"].paths():
+        return splits
+    notes.append(Note("Images that are also in the test split are left out of the train split", sorted(shared)))
+    kept = [example for example in splits["train"].examples if example.path not in shared]
+    return splits | {"train": replace(splits["train"], examples=kept)}
+
+
 def _lookalike_classes(classes: tuple[str, ...]) -> list[Note]:
     spellings: dict[str, list[str]] = {}
     for name in classes:
@@ -150,10 +166,15 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
     notes: list[Note] = []
     name, splits = _read_folder(path, notes) if path.is_dir() else _read_file(path)
     splits = {split: splits[split] for split in SPLIT_ORDER if split in splits}
+    remarks: list[Note] = []
     if name == "coco":
-        notes += unlisted_images(splits.values())
+        # The images that one file doesn't list are mostly those of the next.
+        (notes if path.is_dir() else remarks).extend(unlisted_images(splits.values()))
     else:
         splits = _without_repeats(splits, notes)
+    splits = _without_test_images(splits, notes)
+    if twice := _shared_with_train(splits, "val"):
+        remarks.append(Note("Images that are in both the train and the val split are used for validation only", twice))
     faults = {item.fault for labels in splits.values() for item in labels.skipped}
     if Fault.MISSING_IMAGE in faults and not any(labels.examples for labels in splits.values()):
         notes.append(Note(NO_IMAGES))
@@ -163,4 +184,4 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
     aligned = {split: labels.with_classes(shared.classes, shared.category_ids) for split, labels in splits.items()}
     first, labels = next(iter(aligned.items()))
     aligned[first] = replace(labels, notes=[*notes, *_lookalike_classes(shared.classes), *labels.notes])
-    return Dataset(path, name, aligned)
+    return Dataset(path, name, aligned, remarks)

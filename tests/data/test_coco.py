@@ -55,7 +55,7 @@ def test_unusable_boxes_are_named_and_overhanging_ones_cut(tmp_path):
     boxes = [(0, [90, 40, 30, 30]), (0, [5, 5, 0, 9]), (0, [200, 5, 9, 9]), (5, [5, 5, 9, 9]), (0, None)]
     labels = read_dataset(write(tmp_path, boxes)).split("train")
     assert labels.examples[0].boxes.tolist() == [[90, 40, 100, 50]]
-    for item, reason in zip(labels.skipped, ["no area", "outside", "category id 5", "four numbers"], strict=True):
+    for item, reason in zip(labels.skipped, ["category id 5", "no area", "outside", "four numbers"], strict=True):
         assert reason in item.reason
 
 
@@ -118,6 +118,13 @@ def test_each_split_finds_its_own_images_though_they_are_named_alike(tmp_path, l
     assert [item.path for item in dataset.skipped] == ["2.jpg"]
 
 
+def test_a_split_whose_images_are_missing_does_not_put_its_boxes_on_training_images(tmp_path):
+    files = {"train.json": naming("1.jpg"), "val.json": naming("1.jpg").replace("[1, 1,", "[9, 9,")}
+    dataset = read_dataset(exports.write(tmp_path, files | {"train/1.jpg": IMAGE}))
+    assert [len(labels.examples) for labels in dataset.splits.values()] == [1, 0]
+    assert "other boxes" in dataset.skipped[0].reason
+
+
 def test_an_export_without_its_images_says_where_to_put_them(tmp_path):
     exports.write(tmp_path, {"annotations/instances_default.json": naming("a.jpg")})
     assert noted(read_dataset(tmp_path), "put them in images/") == []
@@ -129,6 +136,41 @@ def test_conventions_and_other_labels_are_stated(tmp_path):
     dataset = read_dataset(exports.write(tmp_path, files | {"c.txt": exports.ROW}))
     assert (noted(dataset, "contain no objects"), noted(dataset, "don't list")) == (["b.jpg"], ["c.jpg"])
     assert (dataset.format, noted(dataset, "YOLO labels too")) == ("coco", [])
+
+
+def test_only_check_mentions_the_images_of_the_file_beside(tmp_path, capsys):
+    exports.write(
+        tmp_path, {"train.json": naming("a.jpg"), "val.json": naming("b.jpg"), "a.jpg": IMAGE, "b.jpg": IMAGE}
+    )
+    dataset = read_dataset(tmp_path / "train.json")
+    dataset.split("train").mention_skipped()
+    assert (capsys.readouterr().err, noted(dataset, "don't list")) == ("", ["b.jpg"])
+
+
+def test_a_splits_own_folder_wins_over_images_and_over_its_masks(tmp_path):
+    files = dict.fromkeys(["images/1.png", "val_annotations/1.png", "val_images/1.png"], IMAGE)
+    exports.write(tmp_path, files | {"annotations/valid.json": naming("1.png")})
+    assert read_dataset(tmp_path).split("val").paths() == {tmp_path / "val_images/1.png"}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "box"), [({"rotation": 90.0}, [15, 0, 25, 20]), ({"rotation": 0}, exports.BOX), ([3], exports.BOX)]
+)
+def test_a_box_that_cvat_has_rotated_gives_the_upright_box_around_it(tmp_path, attributes, box):
+    file = write(tmp_path)
+    file.write_text(file.read_text().replace('"bbox"', f'"attributes": {json.dumps(attributes)}, "bbox"'))
+    assert read_dataset(file).split("train").examples[0].boxes[0] == pytest.approx(box, abs=1e-4)
+
+
+def test_an_image_whose_boxes_cannot_be_read_is_not_taken_as_empty(tmp_path):
+    dataset = read_dataset(write(tmp_path, [(0, [])]))
+    assert (dataset.splits["all"].examples, "left out" in dataset.skipped[-1].reason) == ([], True)
+
+
+def test_a_swapped_size_is_settled_by_the_boxes(tmp_path):
+    dataset = read_dataset(write(tmp_path, [(0, [60, 5, 20, 10])], width=50, height=100))
+    assert dataset.split("train").examples[0].boxes.tolist() == [[60, 5, 80, 15]]
+    assert noted(dataset, "swap width and height") == ["a.jpg"]
 
 
 def test_broken_json_matters_only_among_coco_files(tmp_path):

@@ -29,6 +29,10 @@ def year(name, **lists):
         ("train/data/a.jpg train/labels/a.xml validation/data/b.jpg validation/labels/b.xml", {}),
         ("images/train/a.jpg annotations/train/A.XML images/val/b.jpg annotations/valid/b.jpg.xml", {}),
         ("train_images/a.jpg train_annots/a.xml val_images/b.jpg val_annots/b.xml", {}),
+        ("TrainImages/a.jpg TrainAnnotations/a.xml ValImages/b.jpg ValAnnotations/b.xml", {}),
+        ("trainset/a.jpg trainset/a.xml validset/b.jpg validset/b.xml", {}),
+        ("train/test_tube/a.jpg train/test_tube/a.xml val/toy_train/b.jpg val/toy_train/b.xml", {}),
+        ("training/my_train/a.jpg training/my_train/a.xml training/my_val/b.jpg training/my_val/b.xml", {}),
         ("images/train/a.jpg xml/a.xml images/val/b.jpg xml/b.xml", {}),
         (
             "JPEGImages/x/a.jpg Annotations/x/a.xml JPEGImages/y/b.jpg Annotations/y/b.xml",
@@ -103,6 +107,15 @@ def test_difficult_boxes_are_ignored_and_classes_numbered_by_the_alphabet(tmp_pa
     labels = read_dataset(write(tmp_path, {"a.jpg": IMAGE, "a.xml": xml(*things)})).split("train")
     assert (labels.classes, labels.category_ids) == (("cat", "zebra"), (1, 2))
     assert (labels.box_counts(), labels.box_counts(crowd=True)) == ([1, 0], [2, 1])
+
+
+def test_a_box_that_cvat_has_rotated_gives_the_upright_box_around_it(tmp_path):
+    rotation = "<attributes><attribute><name>rotation</name><value>30.0</value></attribute></attributes>"
+    dataset = read_dataset(write(tmp_path, {"a.jpg": IMAGE, "a.xml": xml(thing(box=[30, 20, 70, 30], more=rotation))}))
+    corners = (np.array([-20 - 5j, 20 - 5j, 20 + 5j, -20 + 5j]) * np.exp(1j * np.pi / 6)) + 50 + 25j
+    around = [corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()]
+    assert dataset.split("train").examples[0].boxes[0] == pytest.approx(around)
+    assert noted(dataset, "rotated") == ["a.jpg"]
 
 
 def test_the_name_inside_counts_only_where_the_files_own_does_not_settle_it(tmp_path):

@@ -30,6 +30,8 @@ def two_images(folder, paths, more):
         (ULTRALYTICS, {"dataset.yaml": f"train: [/content/images/train/]\nval: /content/images/val\n{NAMES}"}),
         (ULTRALYTICS, {"data.yaml": f"nc: 2\r{NAMES}", "runs/detect/labels/a.txt": DOG, "labels/train/._a.txt": "\0"}),
         (ULTRALYTICS, {"classes.txt": "cat\r\ndog\r\n\r\n".encode("utf-16")}),
+        (ULTRALYTICS, {"classes.txt": "cat\r\r\ndog\r\r\n"}),
+        (FLAT, {"classes.txt": "cat\ndog", "autosplit_train.txt": "./images/a.jpg", "autosplit_val.txt": "b.jpg"}),
         (ROBOFLOW, {"data.yaml": f"train: ../train/images\nval: ../valid/images\nnc: 2\n{NAMES}"}),
         (ROBOFLOW, {"data.yaml": f"train: Pets-3/train/images\nval: Pets-3/valid/images\n{NAMES}"}),
         (ROBOFLOW, {"data.yaml": f"train: train\n{NAMES}"}),
@@ -69,6 +71,7 @@ def test_any_part_can_be_named_and_keeps_its_class_names(tmp_path, named):
         f"# made by a script\n{ROW} 0.93",
         "0 0.1 0.1 0.3 0.2 0.2 0.3",
         f"{ROW} 0.9 0.9 2 0 0 0",
+        f"{ROW} 0 0 0 0 0 0",
     ],
 )
 def test_rows_as_tools_save_them_read_alike(tmp_path, row):
@@ -79,6 +82,43 @@ def test_rows_as_tools_save_them_read_alike(tmp_path, row):
 def test_keypoints_that_look_like_a_polygon_are_told_by_the_description(tmp_path):
     write(tmp_path, {"a.jpg": IMAGE, "a.txt": f"{ROW} 0.9 0.9", "data.yaml": f"kpt_shape: [1, 2]\n{NAMES}"})
     assert read_dataset(tmp_path).split("train").examples[0].boxes.tolist() == [BOX]
+
+
+def test_a_sixth_number_is_not_dropped_in_silence(tmp_path):
+    assert noted(read_dataset(write(tmp_path, {"a.jpg": IMAGE, "a.txt": f"{ROW} 1.57"})), "confidence") == ["a.jpg"]
+
+
+def test_a_path_may_start_in_the_datasets_folder(tmp_path):
+    for name in ("pets", "others"):
+        two_images(tmp_path / "datasets" / name, ULTRALYTICS, {})
+    dataset = read_dataset(write(tmp_path, {"pets.yaml": f"path: pets\n{SPLITS}{NAMES}"}) / "pets.yaml")
+    assert (dataset.split("val").paths(), dataset.skipped) == ({tmp_path / "datasets/pets/images/val/b.jpg"}, [])
+
+
+def test_own_class_names_win_over_a_neighbours_description(tmp_path):
+    two_images(write(tmp_path, {"data.yaml": "names: [car, bus]"}) / "pet_data", FLAT, {"classes.txt": "cat\ndog"})
+    assert read_dataset(tmp_path / "pet_data").classes == ("cat", "dog")
+
+
+def test_a_list_has_the_class_names_beside_it(tmp_path):
+    write(tmp_path, {"data/a.jpg": IMAGE, "data/a.txt": ROW, "obj.names": "cat", "images.txt": "data/a.jpg"})
+    assert contents(tmp_path / "images.txt") == {"all": {"a.jpg": ["cat"]}}
+
+
+def test_a_listed_image_is_never_taken_from_another_folder(tmp_path):
+    lists = {"data.yaml": f"train: t.txt\nval: v.txt\n{NAMES}", "t.txt": "./one/images/a.jpg"}
+    lists["v.txt"] = "./two/images/a.jpg\n./two/images/b.jpg"
+    two_images(tmp_path, "one/images/a.jpg one/labels/a.txt two/images/b.jpg two/labels/b.txt", lists)
+    assert contents(tmp_path) == TWO_SPLITS
+
+
+def test_test_images_are_not_trained_on_and_validation_images_are_named(tmp_path):
+    files = {"data.yaml": f"train: images\nval: images/val\ntest: images/test\n{NAMES}"}
+    dataset = read_dataset(
+        two_images(tmp_path, ULTRALYTICS, files | {"images/test/c.jpg": IMAGE, "labels/test/c.txt": ROW})
+    )
+    assert {path.name for path in dataset.split("train").paths()} == {"a.jpg", "b.jpg"}
+    assert (noted(dataset, "also in the test"), noted(dataset, "validation only")) == (["c.jpg"], ["b.jpg"])
 
 
 def test_names_stay_text_and_keep_their_ids(tmp_path):
@@ -180,6 +220,8 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         ({"data.yaml": "names: [cat"}, "not valid YAML"),
         ({"data.yaml": "names: {cat: 0}"}, "must be a list"),
         ({"classes.txt": "café".encode("cp1252")}, "not UTF-8"),
+        ({"classes.txt": "cat\n\ndog\nbird"}, "empty line"),
+        ({"classes.txt": "dog\ncat", "data.yaml": NAMES}, "number the same classes differently"),
         ({"a.yaml": NAMES, "b.yaml": "names: [dog, cat]"}, "Name the one"),
         ({"a.names": "cat\ndog", "b.names": "dog\ncat"}, "different class names"),
     ],

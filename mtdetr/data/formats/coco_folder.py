@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from mtdetr.data.coco import is_coco, load_coco, read_coco
 from mtdetr.data.formats.naming import is_image, split_of
 from mtdetr.data.formats.tree import listing
-from mtdetr.data.labels import LabelSet, Note
+from mtdetr.data.labels import Fault, LabelSet, Note, Skipped
 from mtdetr.errors import UserError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
@@ -38,7 +39,29 @@ def read_coco_files(folder: Path, files: Iterable[Path], broken: list[UserError]
             if sources.setdefault(split, file) != file:
                 raise UserError(f"Both {sources[split]} and {file} look like the same split. Name the one to use.")
             splits[split] = read_coco(file, content)
+    if "train" in splits:
+        splits |= {
+            name: _without_namesakes(labels, splits["train"]) for name, labels in splits.items() if name != "train"
+        }
     return splits
+
+
+def _without_namesakes(labels: LabelSet, train: LabelSet) -> LabelSet:
+    """Splits often number their images alike, so one whose own images are missing can find those in train/."""
+    boxes = {example.path: example.boxes for example in train.examples}
+    wrong = {
+        example.path
+        for example in labels.examples
+        if example.path in boxes
+        and split_of("/".join(example.path.parts[-3:-1])) == "train"
+        and sorted(example.boxes.tolist()) != sorted(boxes[example.path].tolist())
+    }
+    reason = "another split gives this training image other boxes, so it means an image of that name that was not found"
+    return replace(
+        labels,
+        examples=[example for example in labels.examples if example.path not in wrong],
+        skipped=labels.skipped + [Skipped(str(path), reason, Fault.MISSING_IMAGE) for path in sorted(wrong)],
+    )
 
 
 def unlisted_images(splits: Iterable[LabelSet]) -> list[Note]:

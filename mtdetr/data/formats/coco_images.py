@@ -7,18 +7,38 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
-from mtdetr.data.formats.naming import before_upload, common_end, contradict, folded, is_image, parts_of, split_of
-from mtdetr.data.formats.tree import Tree
+from mtdetr.data.formats.naming import (
+    before_upload,
+    common_end,
+    contradict,
+    essence,
+    folded,
+    is_image,
+    parts_of,
+    split_of,
+)
+from mtdetr.data.formats.tree import Tree, listing
 
 SEARCH_DEPTH = 4
 LABEL_FOLDER = re.compile(r"(.*[-_ ])?(ann(o|ot|otation)?s?|labels?|jsons?)([-_ ].*)?", re.IGNORECASE)
+
+
+def _named_like(split: str, root: Path) -> list[str]:
+    """For val: valid, val_images or images/validation. Not val_labels, whose masks are named like the images."""
+    folders = [above / name for above in (root, root / "images") if above.is_dir() for name in listing(above)[1]]
+    folders = [folder for folder in folders if not LABEL_FOLDER.fullmatch(folder.name)]
+    return [str(folder) for folder in folders if essence([folder.name]) == essence([split]) != ()]
 
 
 def _usual_folders(file: Path) -> list[Path]:
     """Where tools put the images of a label file, likeliest first."""
     split = re.sub(r"^instances_|[-_.]?(annotations?|labels?|coco)[-_.]?", "", file.stem)
     roots = [file.parent, file.parent.parent] if file.parent.name.lower() == "annotations" else [file.parent]
-    folders = [root / below for root in roots for below in (split, f"images/{split}", "", "images", "data")]
+    folders = [
+        root / below
+        for root in roots
+        for below in (split, f"images/{split}", *_named_like(split, root), "", "images", "data")
+    ]
     return list(dict.fromkeys(folder for folder in folders if folder.is_dir()))
 
 

@@ -1,7 +1,7 @@
 """Holds the boxes of every format to the same rules, and keeps account of all that it changes or leaves out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from math import inf, isfinite
 from pathlib import Path
@@ -26,6 +26,7 @@ READERS, CHUNK = 8, 256
 EMPTY = "Images whose labels list no box are taken to contain no objects"
 RESIZED = "Images that were resized after labelling have their boxes scaled"
 CUT = "Boxes that reach over the image's edge are cut to it"
+OUTLINE = "Polygons and rotated boxes are read as the upright box around them"
 TURNED = "Boxes that were drawn before the image's EXIF rotation are turned upright"
 SWAPPED = "Labels that swap width and height, while the boxes fit the upright image, are taken as they are"
 
@@ -83,9 +84,12 @@ class Collector:
                     yield None if isinstance(size, ImageError) else size
                 bar.advance(len(sizes))
 
-    def add(self, path: Path, size: Size, stated: Sequence[float | None], boxes: Iterable[Box], source: Path) -> None:
+    def add(self, path: Path, size: Size, stated: Sequence[float | None], boxes: list[Box], source: Path) -> None:
         """`stated` is the size that the labels give, and `source` the file under which a bad box is reported."""
         width, height = size
+        if tuple(stated) == (height, width) != size:  # `finish` decides, once all such images are known.
+            self._swapped.append(Swapped(path, size, boxes, source))
+            return
         # For a size that they don't know, tools write 0 or -1.
         stated_width = stated[0] if stated[0] and 0 < stated[0] < inf else width
         stated_height = stated[1] if stated[1] and 0 < stated[1] < inf else height
@@ -112,13 +116,12 @@ class Collector:
                     self.note(CUT, path)
                 x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
             rows.append((x0, y0, x1, y1, self._indices[name], ignored))
+        if boxes and not any(corners for _, corners, *_ in boxes):
+            self.skip(source, "none of its boxes can be read, so the image is left out", Fault.UNUSABLE_FILE)
+            return
         table = np.array(rows, np.float32).reshape(-1, 6)
         labels, crowd = table[:, 4].astype(np.int64), table[:, 5].astype(bool)
         self._examples.append(Example(path, width, height, table[:, :4], labels, crowd))
-
-    def add_swapped(self, path: Path, size: Size, boxes: list[Box], source: Path) -> None:
-        """An image whose labels give its width as its height. `finish` decides, once all such images are known."""
-        self._swapped.append(Swapped(path, size, boxes, source))
 
     def _skip_other_shape(self, path: Path, size: Size, stated_width: float, stated_height: float) -> None:
         width, height = size

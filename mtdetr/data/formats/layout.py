@@ -1,13 +1,13 @@
 """Sorts pairs of image and label file into splits, by list files or by folders."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtdetr.data.formats.collector import Collector
 from mtdetr.data.formats.lists import list_home, members, split_lists
-from mtdetr.data.formats.naming import UNNAMED, split_of
+from mtdetr.data.formats.naming import SPLITS, UNNAMED, split_of
 from mtdetr.data.formats.pairs import Pair
 from mtdetr.data.formats.tree import Tree
 from mtdetr.data.images import Size
@@ -24,10 +24,12 @@ class Layout:
         return sum(1 for pairs in self.splits.values() for pair in pairs if pair.image and pair.label)
 
 
-def _split_by_folder(pair: Pair, scope: Path) -> str:
-    folders = [pair.folder, *([pair.label.parent] if pair.label else [])]
-    splits = [split_of(folder.relative_to(scope)) for folder in folders if folder.is_relative_to(scope)]
-    return next((split for split in splits if split != UNNAMED), UNNAMED)
+def _folder_splits(folders: Collection[Path], scope: Path) -> dict[Path, str]:
+    """Of those that name one. Beside a train/, all of val/ is val: its test_tubes and obj_train_data too."""
+    inner = {folder: folder.relative_to(scope) for folder in folders if folder.is_relative_to(scope)}
+    plain = {folder: SPLITS[part] for folder in inner for part in map(str.lower, inner[folder].parts) if part in SPLITS}
+    by_word = {folder: split for folder in inner if (split := split_of(inner[folder])) != UNNAMED}
+    return by_word | plain if len(set(plain.values())) > 1 else by_word
 
 
 def by_folder(pairs: list[Pair], scope: Path) -> dict[str, list[Pair]]:
@@ -36,14 +38,15 @@ def by_folder(pairs: list[Pair], scope: Path) -> dict[str, list[Pair]]:
     for pair in pairs:
         groups[pair.folder, pair.label and pair.label.parent].append(pair)
     homes = {home for home, source in groups if home.is_relative_to(scope) or (source and source.is_relative_to(scope))}
+    named = _folder_splits({folder for both in groups for folder in both if folder}, scope)
     # An image with no label file goes where its labelled neighbours go.
-    of_home = {home: _split_by_folder(group[0], scope) for (home, source), group in groups.items() if source}
+    of_home = {home: named.get(home) or named.get(source, UNNAMED) for home, source in groups if source}
     splits: dict[str, list[Pair]] = defaultdict(list)
     for (home, source), group in groups.items():
         if source and (home.is_relative_to(scope) or source.is_relative_to(scope)):
-            splits[_split_by_folder(group[0], scope)] += group
+            splits[named.get(home) or named.get(source, UNNAMED)] += group
         elif not source and home in homes:
-            splits[of_home.get(home) or _split_by_folder(group[0], scope)] += group
+            splits[of_home.get(home) or named.get(home, UNNAMED)] += group
     return splits
 
 

@@ -13,7 +13,7 @@ from mtdetr.data.formats.tree import Tree, normal, read_lines
 Sources = Mapping[str, Sequence[Path]]
 """For each split: folders, list files and single images."""
 
-LIST_NAME = re.compile(rf"({'|'.join(SPLITS)})\d*([-_]?(list|images|files))?\.txt", re.IGNORECASE)
+LIST_NAME = re.compile(rf"(autosplit_)?({'|'.join(SPLITS)})\d*([-_]?(list|images|files))?\.txt", re.IGNORECASE)
 LIST_FOLDERS = ("imagesets", "splits", "lists")
 
 
@@ -37,9 +37,9 @@ def folders_listed(file: Path) -> set[Path]:
     return {normal(file.parent / folder) for folder in found} | ({list_home(file)} if found != written else set())
 
 
-def _listed(file: Path, by_key: Mapping[str, list[Pair]], folder_names: Collection[str]) -> Iterator[Pair]:
+def _listed(file: Path, by_key: Mapping[str, list[Pair]], labelled: Collection[Path]) -> Iterator[Pair]:
     """A line may be a bare id, or a path from here or from another machine."""
-    home = list_home(file)
+    home, folder_names = list_home(file), {folder.name for folder in labelled}
     for line in _entries(file):
         *folders, name = parts_of(line) or [line]
         candidates = by_key.get(key_of(name), [])
@@ -49,7 +49,9 @@ def _listed(file: Path, by_key: Mapping[str, list[Pair]], folder_names: Collecti
         said = split_of("/".join(folders[-2:]))
         if said != UNNAMED:
             candidates = [pair for pair in candidates if not contradict(said, split_of(Path(*pair.folder.parts[-2:])))]
-        if folders and folders[-1] in folder_names:
+        if folders and (written := normal(file.parent / line.replace("\\", "/")).parent) in labelled:
+            candidates = [pair for pair in candidates if pair.folder == written]
+        elif folders and folders[-1] in folder_names:
             candidates = [pair for pair in candidates if pair.folder.name == folders[-1]]
         if len(candidates) > 1:
             ranks = [
@@ -71,14 +73,14 @@ def members(pairs: list[Pair], sources: Sources) -> dict[str, list[Pair]]:
     for pair in pairs:
         by_key[key_of(pair.name)].append(pair)
         by_folder[pair.folder].append(pair)
-    folder_names = {folder.name for folder, held in by_folder.items() if not held[0].stray}
+    labelled = {folder for folder, held in by_folder.items() if not held[0].stray}
 
     def of(source: Path) -> list[Pair]:
         if source.is_dir():
             return [pair for folder, held in by_folder.items() if folder.is_relative_to(source) for pair in held]
         if is_image(source.name):
             return [pair for pair in by_key[key_of(source.name)] if pair.image == source]
-        return list(_listed(source, by_key, folder_names))
+        return list(_listed(source, by_key, labelled))
 
     return {
         split: list(dict.fromkeys(pair for source in named for pair in of(source))) for split, named in sources.items()

@@ -23,6 +23,7 @@ UNNAMED = "all"
 SPLIT_ORDER = ("train", UNNAMED, "val", "test")
 IMAGE_FOLDER = re.compile(r"(jpeg|png)?images?|imgs?|photos|pictures")
 ROLE = re.compile(rf"{IMAGE_FOLDER.pattern}|data|labels?|labeltxt|ann(o|ot|otation)?s?|xmls?|txts?")
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|dataset|{ROLE.pattern})?(?![a-z])")
 
 
 def folded(name: str) -> str:
@@ -31,8 +32,9 @@ def folded(name: str) -> str:
 
 
 def split_of(path: PurePath | str) -> str:
-    words = re.findall("[a-z]+", str(path).lower())
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), UNNAMED)
+    """By the last word that names one, be it val2017, valset or ValImages."""
+    found = SPLIT_WORD.findall(str(path).lower())
+    return SPLITS[found[-1][0]] if found else UNNAMED
 
 
 def contradict(first: str, second: str) -> bool:
@@ -53,6 +55,11 @@ def has_role(name: str) -> bool:
 def essence(parts: Iterable[str]) -> tuple[str, ...]:
     """A path's words without those for images and labels: the same for labels/valid and for val_images."""
     return tuple(SPLITS.get(word, word) for part in parts for word in _words(part) if not ROLE.fullmatch(word))
+
+
+def is_generic(name: str) -> bool:
+    """Whether a folder's name says only what any data set's might: val_images, but not fish_images."""
+    return set(essence([name])) <= SPLITS.keys()
 
 
 def suffix_of(name: str) -> str:

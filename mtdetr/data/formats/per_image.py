@@ -6,10 +6,11 @@ from pathlib import Path
 from mtdetr.data.formats import voc, yolo
 from mtdetr.data.formats.layout import Layout, by_folder, lay_out, lay_out_folder
 from mtdetr.data.formats.lists import folders_listed, list_home, members
-from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, split_of
+from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, is_generic, split_of
 from mtdetr.data.formats.pairs import pair_up
 from mtdetr.data.formats.tree import Tree, listing, surroundings
 from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, Description, likeliest_descriptions
+from mtdetr.data.formats.yolo_names import NAMES_FILE
 from mtdetr.data.labels import LabelSet, Note
 from mtdetr.errors import UserError
 
@@ -32,11 +33,14 @@ def _formats_around(tree: Tree, folder: Path) -> list[str]:
 
 def _description_above(folder: Path) -> Description | None:
     """For its class names, when only a part of the data set was named."""
-    files = ([above / name for name in listing(above)[0]] for above in surroundings(folder))
-    for found in filter(None, map(likeliest_descriptions, files)):
-        if any(other.names != found[0].names for other in found):
-            raise UserError(f"The YOLO descriptions in {found[0].file.parent} give different classes. Name one.")
-        return found[0]
+    for above in surroundings(folder):
+        names = listing(above)[0]
+        if found := likeliest_descriptions([above / name for name in names]):
+            if any(other.names != found[0].names for other in found):
+                raise UserError(f"The YOLO descriptions in {above} give different classes. Name one.")
+            return found[0]
+        if not is_generic(above.name) and any(map(NAMES_FILE.fullmatch, names)):
+            break  # It is a data set of its own, and what lies above describes another.
     return None
 
 
@@ -53,7 +57,10 @@ def _read(name: str, layout: Layout, source: Path, tree: Tree, description: Desc
     if name == "voc":
         splits = voc.read_voc(layout, source)
     else:
-        description = description or _description_above(source if source.is_dir() else list_home(source))
+        if description is None:
+            description = _description_above(source if source.is_dir() else list_home(source))
+            if description and description.names:
+                layout.notes.append(Note("The class names are those of", [description.file]))
         splits = yolo.read_yolo(layout, source, tree, description)
     first, labels = next(iter(splits.items()))
     splits[first] = replace(labels, skipped=layout.skipped + labels.skipped, notes=layout.notes + labels.notes)

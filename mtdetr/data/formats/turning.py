@@ -1,10 +1,12 @@
-"""Labels whose width and height are the image's, swapped.
+"""Boxes that are not written upright.
 
-Some tools draw on the pixels as they are stored, before EXIF rotation. Others draw on the upright picture, and still
-write down the stored size. The files look alike, but a box that fits only one of the two frames tells them apart.
+Labels can have the image's width and height swapped. Some tools draw on the pixels as they are stored, before EXIF
+rotation. Others draw on the upright picture, and still write down the stored size. The files look alike, but a box that
+fits only one of the two frames tells them apart.
 """
 
 from collections.abc import Sequence
+from math import cos, isfinite, radians, sin
 from pathlib import Path
 from typing import Literal
 
@@ -40,3 +42,13 @@ def turned_upright(box: Corners, turn: Image.Transpose, width: int, height: int)
     if turn in (Image.Transpose.ROTATE_90, Image.Transpose.TRANSVERSE):
         top, bottom = height - bottom, height - top
     return left, top, right, bottom
+
+
+def around_rotated(box: Corners, degrees: float) -> Corners | None:
+    """The upright box around one that is rotated about its centre, as CVAT writes it."""
+    if not isfinite(degrees):
+        return None
+    x0, y0, x1, y1 = box
+    along, across = abs(cos(radians(degrees))), abs(sin(radians(degrees)))
+    width, height = (x1 - x0) * along + (y1 - y0) * across, (x1 - x0) * across + (y1 - y0) * along
+    return (x0 + x1 - width) / 2, (y0 + y1 - height) / 2, (x0 + x1 + width) / 2, (y0 + y1 + height) / 2

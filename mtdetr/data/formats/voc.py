@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from mtdetr.data.formats.collector import EMPTY, Box, Collector
+from mtdetr.data.formats.collector import EMPTY, OUTLINE, Box, Collector
 from mtdetr.data.formats.layout import Layout, with_images
 from mtdetr.data.formats.pairs import Kind, Pair
+from mtdetr.data.formats.turning import around_rotated
 from mtdetr.data.labels import Fault, LabelSet
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -18,6 +19,7 @@ class Annotation(NamedTuple):
     filename: str
     size: tuple[float | None, float | None]
     boxes: list[Box]
+    has_rotation: bool
 
 
 class NotVocError(Exception):
@@ -44,14 +46,21 @@ def _number(text: str) -> float | None:
     return None
 
 
-def _box(element: Any) -> Box:
+def _rotation(element: Any) -> float:
+    """In degrees, from the attributes that CVAT gives an object."""
+    return _number(element.findtext("attributes/attribute[name='rotation']/value", "0")) or 0
+
+
+def _box(element: Any, degrees: float) -> Box:
     fields = _children(element)
     name, edges = _text(fields, "name"), _children(fields.get("bndbox"))
     texts = [_text(edges, corner) for corner in CORNERS]
     corners = [number for number in map(_number, texts) if number is not None]
     ignored = any(_text(fields, flag).lower() in ("1", "1.0", "true", "yes") for flag in ("difficult", "iscrowd"))
     written = f"{name} [{', '.join(texts)}]" if edges else f"{name}, with no <bndbox>,"
-    return name, corners if len(corners) == len(CORNERS) else None, ignored, written
+    if len(corners) != len(CORNERS):
+        return name, None, ignored, written
+    return name, around_rotated(corners, degrees) if degrees else corners, ignored, written
 
 
 def _parse(file: Path) -> Annotation:
@@ -71,7 +80,8 @@ def _parse(file: Path) -> Annotation:
     holders = [root, *([fields["objects"]] if "objects" in fields else [])]
     objects = [child for holder in holders for child in holder.iterchildren(etree.Element) if _tag(child) == "object"]
     stated = _number(_text(size, "width")), _number(_text(size, "height"))
-    return Annotation(_text(fields, "filename"), stated, [_box(element) for element in objects])
+    rotations = list(map(_rotation, objects))
+    return Annotation(_text(fields, "filename"), stated, list(map(_box, objects, rotations)), any(rotations))
 
 
 def _parsed(file: Path) -> Annotation | NotVocError:
@@ -116,14 +126,12 @@ def _read_split(pairs: list[Pair], parsed: dict[Path, Annotation | NotVocError],
             collector.skip(pair.label, f"the box{written} has no class name", Fault.UNKNOWN_CLASS)
         if not annotation.boxes:
             collector.note(EMPTY, path)
-        elif not any(corners for _, corners, *_ in boxes):
-            reason = "none of its objects has a name and a <bndbox> of four numbers, so its image is left out"
-            collector.skip(pair.label, reason, Fault.UNUSABLE_FILE)
+        elif not boxes:
+            collector.skip(pair.label, "none of its objects has a name, so the image is left out", Fault.UNUSABLE_FILE)
             continue
-        if annotation.size == size[::-1] != size:
-            collector.add_swapped(path, size, boxes, pair.label)
-        else:
-            collector.add(path, size, annotation.size, boxes, pair.label)
+        if annotation.has_rotation:
+            collector.note(OUTLINE, path)
+        collector.add(path, size, annotation.size, boxes, pair.label)
 
 
 def read_voc(layout: Layout, source: Path) -> dict[str, LabelSet]:

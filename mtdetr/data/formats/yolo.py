@@ -1,12 +1,12 @@
 """Reads YOLO: a text file for each image, with a row for each object, in fractions of the image's size."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from mtdetr.data.formats.collector import EMPTY, Box, Collector
+from mtdetr.data.formats.collector import EMPTY, OUTLINE, Box, Collector
 from mtdetr.data.formats.layout import Layout, with_images
 from mtdetr.data.formats.lists import LIST_NAME
 from mtdetr.data.formats.naming import key_of
@@ -24,7 +24,7 @@ FEW_BACKGROUNDS = 10
 SHOWN_LETTERS = 60
 
 BACKGROUND = "Images with no label file are taken to contain no objects, as YOLO takes them (background)"
-OUTLINE = "Polygons and rotated boxes are read as the upright box around them"
+SIXTH = "The number after a box is taken for a confidence or a track id, and is not used"
 NO_NAMES = "No data.yaml, classes.txt or obj.names gives class names, so the classes are called by their numbers"
 
 
@@ -32,7 +32,8 @@ class Row(NamedTuple):
     category: int
     corners: tuple[float, float, float, float]
     """In fractions."""
-    is_outline: bool
+    convention: str = ""
+    """The note that says how it was read, unless it is a plain box."""
 
 
 class BadRowError(Exception):
@@ -49,12 +50,11 @@ def _numbers(line: str) -> list[float]:
 def _has_keypoints(values: list[float]) -> bool:
     """After the box come x, y and visibility. A polygon's numbers come in pairs, and are never 2."""
     flags = set(values[6::3])
-    return len(values) % 3 == 1 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1)
+    return len(values) % 3 == 1 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1 or not any(values[4:]))
 
 
 def parse_row(line: str, keypoint_numbers: int = 0) -> Row:
     category, *values = _numbers(line) or [0.0]
-    # A sixth number is a confidence or a track id.
     is_box = len(values) in (4, 5, 4 + keypoint_numbers, 5 + keypoint_numbers) or _has_keypoints(values)
     if len(values) < 4 or not category.is_integer() or (not is_box and len(values) % 2):
         raise BadRowError("is not a class number followed by a box or a polygon")
@@ -62,8 +62,9 @@ def parse_row(line: str, keypoint_numbers: int = 0) -> Row:
         raise BadRowError("seems to be in pixels, and YOLO needs fractions of the image's size")
     if is_box:
         x, y, width, height = values[:4]
-        return Row(int(category), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), False)
-    return Row(int(category), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])), True)
+        corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        return Row(int(category), corners, SIXTH if len(values) == 5 else "")
+    return Row(int(category), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])), OUTLINE)
 
 
 def _lines(file: Path, limit: int = -1) -> list[tuple[int, str]]:
@@ -100,12 +101,12 @@ def _add(file: Path, path: Path, size: Size, names: Mapping[int, str], keypoints
     for number, line in lines:
         written = f"on line {number} ({line[:SHOWN_LETTERS]}{'...' * (len(line) > SHOWN_LETTERS)})"
         try:
-            category, (x0, y0, x1, y1), is_outline = parse_row(line, keypoints)
+            category, (x0, y0, x1, y1), convention = parse_row(line, keypoints)
         except BadRowError as error:
             bad.append(f"the row {written} {error}")
             continue
-        if is_outline:
-            collector.note(OUTLINE, file)
+        if convention:
+            collector.note(convention, path)
         if category in names:
             boxes.append((names[category], (x0 * width, y0 * height, x1 * width, y1 * height), False, written))
         else:
@@ -153,10 +154,11 @@ def _numbered(files: list[Path]) -> dict[int, str]:
     return {category: str(category) for category in used if category >= 0}
 
 
-def _check_against(description: Description, folders: Iterable[Path], layout: Layout) -> None:
+def _check_against(description: Description, folders: Collection[Path], layout: Layout) -> None:
     """labelImg's classes.txt is often left behind when classes are renamed or dropped. A reordering may be real."""
     assert description.names is not None
-    for folder in folders:
+    around = [above for own in folders for above in surroundings(own) if above.is_relative_to(description.file.parent)]
+    for folder in dict.fromkeys([*folders, *around]):
         found = None
         with suppress(UserError):
             found = names_in(folder)
@@ -169,7 +171,9 @@ def _check_against(description: Description, folders: Iterable[Path], layout: La
             layout.notes.append(Note(f"The class names are those of {description.file.name}, and not of", [found[1]]))
 
 
-def _class_names(layout: Layout, tree: Tree, description: Description | None) -> dict[Path, dict[int, str]]:
+def _class_names(
+    layout: Layout, source: Path, tree: Tree, description: Description | None
+) -> dict[Path, dict[int, str]]:
     """For each folder of label files. labelImg keeps a classes.txt in each, and their orders can differ."""
     labelled = [pair for pairs in layout.splits.values() for pair in pairs if pair.label]
     homes = {pair.label.parent: pair.folder for pair in labelled if pair.label}
@@ -180,6 +184,7 @@ def _class_names(layout: Layout, tree: Tree, description: Description | None) ->
     found = {}
     for folder, home in homes.items():
         around = [folder, home, *(above for above in folder.parents if above in tree.files), *surroundings(folder)]
+        around += [source.parent] if source.is_file() else []
         found[folder] = next(filter(None, map(near, around)), None)
     first = next(filter(None, found.values()), None)
     if first is None:
@@ -190,7 +195,7 @@ def _class_names(layout: Layout, tree: Tree, description: Description | None) ->
 
 
 def read_yolo(layout: Layout, source: Path, tree: Tree, description: Description | None) -> dict[str, LabelSet]:
-    names = _class_names(layout, tree, description)
+    names = _class_names(layout, source, tree, description)
     keypoints = description.keypoint_numbers if description else 0
     in_xml = {key_of(file.name) for file in tree.find(".xml", within=Path(source.anchor))}
     splits = {}

@@ -17,6 +17,7 @@ from mtdetr.errors import UserError
 
 DESCRIPTION_SUFFIXES = (".yaml", ".yml", ".data")
 USUAL_STEMS = ("data", "dataset", "obj")
+ULTRALYTICS_HOME = "datasets"
 NOTHING = ("", "null", "none", "~")
 
 
@@ -65,7 +66,8 @@ def _places(written: str, root: str, folder: Path, stay: bool) -> Iterator[Path]
     ends = [Path(*parts[start:]) for start in range(len(parts))]
     ends = [end for end in ends if split_of(Path(*end.parts[-2:])) == split_of("/".join(parts[-2:]))]
     yield from (folder / end for end in ends)
-    yield from (base / root / written for base in (folder.parent, Path.cwd()) if root or suffix_of(written))
+    bases = folder.parent, Path.cwd(), folder / ULTRALYTICS_HOME, Path.cwd() / ULTRALYTICS_HOME
+    yield from (base / root / written for base in bases if root or suffix_of(written))
     yield from (base / end for base in surroundings(folder)[1:] for end in ends)
 
 

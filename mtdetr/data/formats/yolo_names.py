@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from mtdetr.data.formats.naming import suffix_of
-from mtdetr.data.formats.tree import listing, read_lines, read_text
+from mtdetr.data.formats.tree import listing, read_text
 from mtdetr.errors import UserError
 
 NAMES_FILE = re.compile(
@@ -28,7 +28,14 @@ class _Notes(msgspec.Struct):
 def read_names(file: Path) -> dict[int, str]:
     """One name on each line, or Label Studio's notes.json."""
     if suffix_of(file.name) != ".json":
-        return dict(enumerate(read_lines(file)))
+        lines = [line.strip() for line in read_text(file).strip().splitlines()]
+        # Every other line is empty where a script on Windows has ended them twice.
+        if not all(lines) and any(lines[1::2]):
+            raise UserError(
+                f"{file} has an empty line between its names, which some tools count as a class and others don't. "
+                "Put a name on it if the label files count it, or else remove it."
+            )
+        return dict(enumerate(filter(None, lines)))
     with suppress(msgspec.DecodeError):
         return {entry.id: entry.name for entry in msgspec.json.decode(read_text(file), type=_Notes).categories}
     return {}
