@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -46,7 +47,10 @@ class S3Path:
 
     @classmethod
     def parse(cls, address: str) -> "S3Path":
-        return cls(address.removeprefix(SCHEME).rstrip("/"))
+        key = address.removeprefix(SCHEME).rstrip("/")
+        if re.match(r"[^/]*:.*@", key):  # As a bucket's name, the secret would be sent out and printed.
+            raise UserError("An s3:// address can't hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+        return cls(key)
 
     def __str__(self) -> str:
         return SCHEME + self.key

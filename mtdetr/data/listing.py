@@ -42,11 +42,13 @@ def _mention_unreadable(error: OSError) -> None:
 
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the names of its files; once, however many links lead to it."""
-    seen: set[Path] = set()
+    top = root.resolve()
+    seen = set(top.parents)  # A link to a folder above is a loop too, which would bring in all that lies beside.
     for name, folders, files in os.walk(root, onerror=_mention_unreadable, followlinks=True):
         folder = Path(name).resolve()
         # A run keeps copies of some images, which must not join the pool that it is training on.
-        if folder in seen or (seen and RunFolder(folder).record.exists() and RunFolder(folder).samples.exists()):
+        run = RunFolder(folder)
+        if folder in seen or (folder != top and run.record.exists() and run.samples.exists()):
             folders.clear()
             continue
         seen.add(folder)

@@ -191,6 +191,8 @@ def test_folders_globs_and_lists_name_the_same_images(tmp_path, capsys):
     (tmp_path / "list.txt").write_text('in/A b.JPG\r\n\r\n"in/sub/猫.png"\r\n', encoding="utf-8-sig")
     assert list_images(tmp_path / "in" / "**" / "*") == list_images(tmp_path / "list.txt") == wanted
     (tmp_path / "in" / "sub" / "loop").symlink_to(tmp_path / "in")
+    (tmp_path / "in" / "up").symlink_to(tmp_path)
+    (tmp_path / "beside.jpg").touch()
     (tmp_path / "in" / "another loop").symlink_to(tmp_path / "in")
     assert list_images(tmp_path / "in") == list_images(tmp_path / "in" / "**" / "*") == wanted
     assert "Leaving out 1 .heic files" in capsys.readouterr().err
