@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from urllib.parse import quote, urljoin
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -59,6 +60,31 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
             assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
         finally:
             run.kill()
+
+
+CONNECT_WHEN_TOLD = """
+from mtdetr.review.database import connect, get_db_conn
+
+print(flush=True)
+input()
+connect()
+print(get_db_conn().command("serverStatus")["pid"], flush=True)
+input()
+"""
+
+
+def test_two_commands_that_start_at_once_share_one_database(environment):
+    command, pipes = [sys.executable, "-c", CONNECT_WHEN_TOLD], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ExitStack() as stack:
+        both = [stack.enter_context(subprocess.Popen(command, env=environment, bufsize=0, **pipes)) for _ in range(2)]
+        for process in both:
+            process.stdout.readline()
+        for process in both:
+            process.stdin.write(b"\n")
+        first, second = (int(process.stdout.readline()) for process in both)
+        for process in both:
+            process.stdin.write(b"\n")
+    assert (first, [process.returncode for process in both]) == (second, [0, 0])
 
 
 def test_a_missing_fiftyone_names_the_install(pool, monkeypatch):
