@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mtdetr.errors import UserError
+from mtdetr.text import printable_lines
 from mtdetr_cli import checking, demo, deployment, pools, training
 
 USER_MISTAKE, INTERRUPTED = 2, 130
@@ -56,5 +57,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = f"{error.strerror}: {error.filename}" if error.filename else str(error)
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {printable_lines(message)}", file=sys.stderr)
     return USER_MISTAKE

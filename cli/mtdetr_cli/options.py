@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from mtdetr.text import printable
+
 Data = Annotated[
     str | None, Argument(metavar="DATA", help="A label file or a folder. Default: `data` in ./mtdetr.yaml, or ./data.")
 ]
@@ -30,12 +32,7 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout,
 
 
 def show(as_json: bool, facts: dict[str, Any], *lines: str) -> None:
-    typer.echo(json.dumps(facts, default=str) if as_json else "\n".join(map(_printable, lines)))
-
-
-def _printable(line: str) -> str:
-    """Class and file names are users' text, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    typer.echo(json.dumps(facts, default=str) if as_json else "\n".join(map(printable, lines)))
 
 
 def table(header: list[str], rows: list[list[Any]]) -> list[str]:

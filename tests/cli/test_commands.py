@@ -85,6 +85,12 @@ def test_a_mistake_gives_a_line_or_two_and_exit_code_2(workdir, capfd, arguments
     assert [path.name for path in workdir.iterdir()] == ["mine.txt"]
 
 
+def test_an_argument_in_an_error_cannot_steer_the_terminal(capfd):
+    assert main(["doctor", "\x1b[2J"]) == 2
+    error = capfd.readouterr().err
+    assert "\\x1b[2J" in error and "\x1b" not in error
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys; from mtdetr_cli.main import main; main(['train', '--help']); print(*sys.modules)"
     words = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
