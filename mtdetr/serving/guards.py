@@ -2,11 +2,11 @@
 
 import asyncio
 import ipaddress
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 from python_multipart.exceptions import FormParserError
@@ -25,11 +25,21 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
 def check_caller(request: Request, offered: str | None, token: str | None) -> None:
     if token is None:
         # A web page can point a name of its own at 127.0.0.1, and so read what a local server answers.
-        if not is_loopback(re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()):
+        if not _is_local(f"//{request.headers.get('host', '')}"):
             raise HTTPException(HTTPStatus.FORBIDDEN, "Without a token, this server answers only as localhost.")
+        # Any page can have its browser post here, unseen, and so feed the decoders and fill the queue.
+        if "origin" in request.headers and not _is_local(request.headers["origin"]):
+            raise HTTPException(HTTPStatus.FORBIDDEN, "Without a token, this server answers no page from elsewhere.")
     elif not secrets.compare_digest((offered or "").encode(), token.encode()):
         raise HTTPException(
             HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"}

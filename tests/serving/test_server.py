@@ -162,6 +162,14 @@ def test_without_a_token_it_is_local_only(start):
     assert [ask(server, "/model", headers={"Host": host}).status for host in hosts] == [200, 200, 403, 403, 403]
 
 
+def test_without_a_token_a_page_from_elsewhere_cannot_post(start):
+    server = start()
+    origins = ("http://localhost:3000", "https://cats.example", "http://localhost.example", "null", "http://[")
+    statuses = [ask(server, "/predict", photo(), headers={"Origin": origin}).status for origin in origins]
+    assert statuses == [200, 403, 403, 403, 403]
+    assert metric(server, "mtdetr_batch_size_sum") == 1
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "cats.example"])
 def test_any_other_address_needs_a_token(start, host, monkeypatch):
     monkeypatch.setattr(socket, "create_server", None)
