@@ -43,7 +43,8 @@ def _model_files(source: str) -> dict[str, bytes]:
     path = Path(source)
     run = RunFolder(path)
     if run.teacher.is_file():
-        files = [run.record, run.teacher, *run.onnx.parent.glob("[!.]*")]
+        # A node verifies an engine on the samples if it has not run on that kind of GPU.
+        files = [run.record, run.teacher, *run.samples.glob("*.jpg"), *run.onnx.parent.glob("[!.]*")]
     elif path.is_dir():
         files = [*path.glob("*.json"), *path.glob("*.safetensors")]
     else:

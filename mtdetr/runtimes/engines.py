@@ -23,7 +23,10 @@ def open_engine(path: Path, device: torch.device) -> Runtime:
     record = EngineRecord.read(path)
     rebuild = f"Rebuild it here: {record.rebuild_command(path)}"
     if device.type != "cuda":
-        raise UserError(f"{path} runs only on an NVIDIA GPU, not on the CPU. Use the run or its .onnx file instead.")
+        raise UserError(
+            f"{path} runs only on an NVIDIA GPU of this machine: not on the CPU, and not with --ray.\n"
+            "Name its run instead, which uses the engine wherever that can run, or the .onnx file."
+        )
     plan, gpu = path.read_bytes(), torch.cuda.get_device_name(device)
     if digest(plan) != record.sha256:
         raise UserError(f"{path} is damaged, or is not the engine that {record_path(path).name} describes.\n{rebuild}")

@@ -10,6 +10,7 @@ import torch
 
 from mtdetr.errors import UserError
 from mtdetr.model.weights import save_detector
+from mtdetr.pool.labelling import pseudolabel
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes import engines, loading
 from mtdetr.runtimes.engine_record import EngineRecord, digest, record_path, seen_from
@@ -109,6 +110,20 @@ def test_damaged_files_are_refused(run, damage, message):
 def test_a_cpu_is_refused(run):
     with pytest.raises(UserError, match="only on an NVIDIA GPU"):
         loading.load(with_engine(run).engine, device="cpu")
+
+
+def test_with_ray_an_engine_is_refused_and_its_run_is_sent_whole(run, shapes):
+    cluster = pytest.importorskip("mtdetr.pool.cluster")
+    with pytest.raises(UserError, match=r"not with --ray\.\nName its run"):
+        pseudolabel(shapes / "unlabeled", with_engine(run).engine, ray=True)
+    assert not Path("pools").exists()
+    shutil.copytree(shapes / "unlabeled", run.samples)
+    for name, contents in cluster._model_files(str(run.path)).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(contents)
+    shutil.rmtree("runs")
+    assert loading.load_fastest("model").runtime.name == "tensorrt"
+    assert list(RunFolder(Path("model")).samples.iterdir())
 
 
 @pytest.mark.parametrize("count", [1, 4, 9])
