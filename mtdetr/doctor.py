@@ -5,7 +5,6 @@ import os
 import platform
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -116,9 +115,8 @@ def _no_gpu() -> str:
 
 
 def _run_onnx(device: torch.device) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(SQUARING), path := Path(folder, "trial.onnx"))
-        (square,) = open_session(path, device).run(None, {"x": np.full((1, 1, 1, 1), 3, np.float32)})
+    session = open_session(Path("a trial model"), device, onnx.parser.parse_model(SQUARING).SerializeToString())
+    (square,) = session.run(None, {"x": np.full((1, 1, 1, 1), 3, np.float32)})
     if square.item() != 9:
         raise RuntimeError("ONNX Runtime gives wrong answers.")
     return f"ONNX Runtime {import_onnxruntime().__version__}"

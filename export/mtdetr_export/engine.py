@@ -135,7 +135,7 @@ def _monitor(api: Any, bar: Bar, stop: threading.Event) -> Any:
         def step_complete(self, name: str, step: int) -> bool:
             self.phases[name] = step + 1, self.phases.get(name, (0, 1))[1]
             share = 0.0
-            for done, steps in reversed(self.phases.values()):
+            for done, steps in reversed(list(self.phases.values())):  # a copy: any of its threads may call
                 share = min((done + share) / steps, 1)
             bar.advance(completed=share)
             return not stop.is_set()

@@ -1,7 +1,6 @@
 """Writes a model as ONNX and as a TensorRT engine, and keeps a file only if it computes what torch does."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,11 @@ import torch
 from PIL import Image
 
 from mtdetr.console import say
-from mtdetr.devices import PRECISIONS, choose_device
+from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import replacing, sole_writer
 from mtdetr.model.detector import Detector
 from mtdetr.model.sources import ModelSource, named_or_newest, read_detector
-from mtdetr.ops.arguments import Variant
 from mtdetr.runs import RunFolder, half_precision_name
 from mtdetr.runtimes.engine_record import EngineRecord, digest, seen_from
 from mtdetr.runtimes.exports import onnx_path
@@ -30,6 +28,7 @@ from mtdetr.runtimes.torch_runtime import TorchRuntime
 from mtdetr_export.engine import build_engine, default_batch_size
 from mtdetr_export.graph import onnx_graph
 from mtdetr_export.half import in_half_precision, with_every_rounding
+from mtdetr_export.plugin import attention_variant
 
 CPU = torch.device("cpu")
 
@@ -92,11 +91,12 @@ def export(
                 path, kind = engine_file, precision or "fp16"
                 size = batch_size or default_batch_size(detector.card.image)
                 if target.type == "cpu" and precision is None:
-                    found = job.check_half_precision(graph)
+                    found = job.check_half_precision(graph, path)
                 found = job.write_engine(graph, path, kind, library, size, target) or found
     except OSError as error:
         raise UserError(
-            f"Can't write to {onnx_file.parent}: {error.strerror or error}. Choose another --out."
+            f"Can't write to {onnx_file.parent}: {error.strerror or error}.\n"
+            "Put that right and run the same command, or choose another --out."
         ) from None
     verified = not trt or target.type == "cuda"
     return Exported(path, found.box, found.score, len(job.pictures), found.strays, kind, onnx_file, verified)
@@ -109,18 +109,19 @@ class _Job:
     pictures: Sequence[Image.Image]
 
     def write_onnx(self, graph: onnx.ModelProto, path: Path, precision: Precision) -> Difference:
+        say("Checking that the export predicts what torch does.")
+        contents = _in(precision, graph).SerializeToString()
+        found = self._verify(OnnxRuntime(path, CPU, contents), precision, "The ONNX file")
+        if precision == "fp16":
+            found = Difference(*map(max, found, self.check_half_precision(graph, path)))
         with replacing(path) as partial:
-            partial.write_bytes(_in(precision, graph).SerializeToString())
-            say("Checking that the export predicts what torch does.")
-            found = self._verify(OnnxRuntime(partial, CPU), precision, "The ONNX file")
-            return found if precision == "fp32" else Difference(*map(max, found, self.check_half_precision(graph)))
+            partial.write_bytes(contents)
+        return found
 
-    def check_half_precision(self, graph: onnx.ModelProto) -> Difference:
+    def check_half_precision(self, graph: onnx.ModelProto, path: Path) -> Difference:
         say("Checking the fp16 graph with each step rounded to 16 bits, as on a GPU.")
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "rounded.onnx")
-            path.write_bytes(with_every_rounding(_in("fp16", graph)).SerializeToString())
-            return self._verify(OnnxRuntime(path, CPU), "fp16", "The fp16 graph")
+        rounded = with_every_rounding(in_half_precision(graph)).SerializeToString()
+        return self._verify(OnnxRuntime(path, CPU, rounded), "fp16", "The fp16 graph")
 
     def write_engine(
         self,
@@ -132,10 +133,8 @@ class _Job:
         device: torch.device,
     ) -> Difference | None:
         """None if there is no GPU to run it on."""
-        card, config = self.detector.card, self.detector.card.model
-        variant = Variant(
-            PRECISIONS[precision], config.heads, config.width // config.heads, config.levels, config.points
-        )
+        card = self.detector.card
+        variant = attention_variant(card.model, precision)
         say(f"Building an {precision} engine for batches of {batch_size} with {library}. This can take minutes.")
         if not library.has_plugins:
             say(f"{library.name} has no plugins, so attention is built from standard ops and not from mtdetr's kernel.")
@@ -160,9 +159,7 @@ class _Job:
             weights=seen_from(path, self.source),
             sha256=digest(plan),
         )
-        with replacing(path) as partial:
-            partial.write_bytes(plan)
-            record.write(path)
+        record.write_with(path, plan)
         if found is None:
             say(
                 "The engine is unverified, since there is no GPU to run it on. mtdetr verifies it before its first use."

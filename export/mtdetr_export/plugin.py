@@ -11,12 +11,18 @@ from typing import Any
 import onnx
 import torch
 
+from mtdetr.config import ModelConfig
+from mtdetr.devices import PRECISIONS
 from mtdetr.ops import cuda, cuda_kernels
 from mtdetr.ops.arguments import Variant
 from mtdetr.runtimes.tensorrt_library import import_plugins
 from mtdetr_export import attention
 
 NAMESPACE = "mtdetr"
+
+
+def attention_variant(model: ModelConfig, precision: str) -> Variant:
+    return Variant(PRECISIONS[precision], model.heads, model.width // model.heads, model.levels, model.points)
 
 
 def plugin_name(variant: Variant) -> str:

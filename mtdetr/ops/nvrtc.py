@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ from torch import Tensor
 
 _logger = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+PTX_VERSION = b"8.0"
+"""That of CUDA 12.0. NVRTC declares its own, which a driver refuses if it is older, even where torch runs on it."""
 
 
 def cubin(source: str, architecture: int) -> bytes:
@@ -46,7 +49,7 @@ def ptx(source: str, architecture: int) -> bytes:
             raise RuntimeError(f"NVRTC can't compile for compute_{architecture}: {status.name}")
         code = b" " * compiler.nvrtcGetPTXSize(program)[1]
         compiler.nvrtcGetPTX(program, code)
-        return code.rstrip(b"\0")
+        return re.sub(rb"(?m)^\.version \S+", b".version " + PTX_VERSION, code.rstrip(b"\0"))
     finally:
         compiler.nvrtcDestroyProgram(program)
 

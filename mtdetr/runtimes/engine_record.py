@@ -10,7 +10,8 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from mtdetr.errors import UserError, first_problem, refuse_newer_format
-from mtdetr.files import write_text
+from mtdetr.files import replacing, write_text
+from mtdetr.interrupts import uninterrupted
 from mtdetr.model.card import ModelCard
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.parity import Precision
@@ -70,7 +71,17 @@ class EngineRecord(BaseModel):
             raise UserError(f"{path} is damaged ({reason}). Run `mtdetr export --trt` again.") from None
 
     def write(self, engine: Path) -> None:
-        write_text(record_path(engine), self.model_dump_json(indent=2) + "\n")
+        write_text(record_path(engine), self._text())
+
+    def write_with(self, engine: Path, plan: bytes) -> None:
+        """Both files. Whenever this is killed, an engine that is there has its own record beside it."""
+        with uninterrupted(), replacing(engine) as new_engine, replacing(record_path(engine)) as new_record:
+            new_engine.write_bytes(plan)
+            new_record.write_text(self._text(), encoding="utf-8")
+            engine.unlink(missing_ok=True)
+
+    def _text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
 
     def source(self, engine: Path) -> Path:
         """The run, file or hub name that the engine was built from."""

@@ -25,11 +25,12 @@ CUDA_ADVICE = "Install onnxruntime-gpu for torch's CUDA version, or use --runtim
 class OnnxRuntime:
     name = "onnx"
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, contents: bytes | None = None) -> None:
+        """With `contents`, the model need not be on disk, and `path` only names it in messages."""
         self.device = device
         self._place = torch.device(device.type, device.index or 0)  # the session's, whichever is the current GPU
         self._path = path
-        self._session = open_session(path, device)
+        self._session = open_session(path, device, contents)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise UserError(f"{path} was not written by mtdetr. Name a file made by `mtdetr export`.")
@@ -39,8 +40,8 @@ class OnnxRuntime:
             raise UserError(f"The inputs or outputs of {path} have been changed. Run `mtdetr export` again.")
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # A blocking copy: it has arrived before ONNX Runtime reads it on a stream of its own.
-        pixels = images.to(self._place, torch.uint8).contiguous()
+        # ONNX Runtime reads on a stream of its own, so torch's last step must be the one that blocks: the copy.
+        pixels = images.to(torch.uint8).contiguous().to(self._place)
         place = pixels.device.type, pixels.device.index or 0
         binding = self._session.io_binding()
         try:
@@ -66,8 +67,8 @@ def import_onnxruntime() -> ModuleType:
     return onnxruntime
 
 
-def open_session(path: Path, device: torch.device) -> Any:
-    if not path.is_file():
+def open_session(path: Path, device: torch.device, contents: bytes | None = None) -> Any:
+    if contents is None and not path.is_file():
         raise UserError(f"{path} does not exist. Run `mtdetr export` to write an ONNX file.")
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
@@ -84,7 +85,7 @@ def open_session(path: Path, device: torch.device) -> Any:
         settings = {"device_id": device.index or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         provider = (CUDA_PROVIDER, settings)
     try:
-        session = onnxruntime.InferenceSession(path, options, [provider], enable_fallback=0)
+        session = onnxruntime.InferenceSession(contents or path, options, [provider], enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors have no narrower base
         advice = "If the file is damaged, run `mtdetr export` again."
         if device.type == "cuda":

@@ -48,7 +48,7 @@ def test_each_preset_builds(rtx, preset):
     config = build_config({"preset": preset})
     card = ModelCard(**dict(tiny_detector().card) | {"model": config.model, "image": config.image})
     half = in_half_precision(onnx_graph(Detector(card).eval()))
-    variant = Variant(torch.float16, heads=8, channels=32, levels=4, points=4)
+    variant = plugin.attention_variant(card.model, "fp16")
     plan = engine.build_engine(rtx, half, variant, card.image, engine.default_batch_size(card.image), CPU)
     assert len(plan) > 0.9 * half.ByteSize()
 

@@ -7,17 +7,22 @@ import torch
 
 from mtdetr.ops import cuda_kernels
 from mtdetr.ops.arguments import Variant
+from mtdetr.settings import build_config
 from mtdetr_export import attention, plugin
 from mtdetr_export.half import in_half_precision
 from tests.export.exported import graph
 from tests.export.plugin_driver import BuiltPlugin, without_a_builder
-from tests.ops.cases import assert_correct, make_case, unusual, usual
+from tests.ops.cases import assert_correct, make_case, unusual
 from tests.ops.host import HostModule
 
 if torch.version.cuda is None:
     pytest.skip("NVRTC comes with torch's CUDA builds", allow_module_level=True)
 
-VARIANTS = [usual(torch.float16), usual(torch.float32), unusual(torch.float32)]
+VARIANTS = [
+    plugin.attention_variant(build_config({"preset": "default"}).model, "fp16"),
+    plugin.attention_variant(build_config({"preset": "small"}).model, "fp32"),
+    unusual(torch.float32),
+]
 each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=plugin.plugin_name)
 
 
@@ -57,6 +62,8 @@ def cases(variant):
 def test_the_ptx_has_one_entry_point_and_assembles(built, variant):
     ((name, parameters),) = re.findall(r"\.entry (\w+)\((.*?)\)", built.ptx.decode(), re.DOTALL)
     assert name == built.kernel
+    # The assembler refuses whatever is newer than this, so any driver from CUDA 12.0 on can compile it.
+    assert re.findall(rb"\.version (\S+)", built.ptx) == [b"8.0"]
     assert re.findall(r"\.param \.[ub](\d+)", parameters) == ["64"] * 5 + ["32"] * 2 + ["64"]
     for architecture in (75, 80, 86, 89, 90, 100, 120) if variant == VARIANTS[0] else (75, 90):
         assert f".text.{name}\0".encode() in assembled(built.ptx, architecture)

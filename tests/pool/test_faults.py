@@ -31,7 +31,7 @@ def harmed(tmp_path_factory, model, model_file):
 
 @pytest.mark.parametrize("case", CASES)
 def test_after_a_fault_at_any_step_the_pool_is_whole_and_the_same_call_finishes_it(harmed, model, case):
-    from tests.pool.faults import IGNORED, INTERRUPTED, REFUSED
+    from tests.faults import IGNORED, INTERRUPTED, REFUSED
 
     images, by_case, emptied_by_kills = harmed
     endings = by_case[case]
