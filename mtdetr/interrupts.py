@@ -20,11 +20,14 @@ def _handling(handler: Callable[..., object], *signals: signal.Signals) -> Itera
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """In the block, Ctrl-C or SIGTERM sets the event. A second one interrupts at once."""
+    """In the block, Ctrl-C or SIGTERM sets the event. Ctrl-C after that interrupts at once.
+
+    SIGTERM does not: a scheduler and torchrun may each send one.
+    """
     requested = threading.Event()
 
-    def handle(*_: object) -> None:
-        if requested.is_set():
+    def handle(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
 

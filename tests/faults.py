@@ -36,13 +36,13 @@ def attempt(work, folder, fault, step):
     return IGNORED if ending == DONE and len(seen) >= step else ending
 
 
-def harm(work, root, case):
+def harm(work, root, case, every=1):
     """Each folder that a fault has left, and how its process ended. `work(folder)` gives an exit code.
 
     A case is the name of a folder in `root` to start from, if there is one, a colon, and a signal's name or "full".
     """
     start, fault = case.split(":")
-    for step in range(1, 200):
+    for step in range(1, 200, every):
         folder = Path(root, f"after-{start}", f"{fault}-{step}")
         if Path(root, start).exists():
             shutil.copytree(Path(root, start), folder)

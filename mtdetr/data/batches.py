@@ -3,7 +3,7 @@ and several processes together see the batch that one would."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -101,11 +101,14 @@ def _augmented(
     """The views, and the slots of the pictures that they show. A mosaic borrows those of the next slots."""
     views, placed = [], []
     row_of: dict[int, int] = {}
+
+    def size_after(slot: int, offset: int) -> Size:
+        return picture((slot + offset) % draw.size)[1]
+
     for slot in draw.slots:
-        size = picture(slot)[1]
-        tiles = random_tiles(settings, flip, size, draw.random(slot, GEOMETRY))
+        tiles = random_tiles(settings, flip, partial(size_after, slot), draw.random(slot, GEOMETRY))
         shown = [(slot + offset) % draw.size for offset in range(len(tiles))]
-        views.append(compose([picture(source)[0] for source in shown], tiles, size))
+        views.append(compose([picture(source)[0] for source in shown], tiles, size_after(slot, 0)))
         rows = [row_of.setdefault(source, len(row_of)) for source in shown]
         placed.append([torch.tensor(np.array(column)) for column in (rows, *zip(*tiles, strict=True))])
     sources, matrices, windows = (pad_sequence(list(column), batch_first=True) for column in zip(*placed, strict=True))

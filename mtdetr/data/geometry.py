@@ -1,7 +1,7 @@
 """Random views of an image, and the same transform for its boxes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,16 +63,22 @@ def random_warp(settings: Augmentation, size: tuple[int, int], random: np.random
     return _shift(*centre) @ turn @ _shift(-0.5, -0.5) @ zoom
 
 
-def random_tiles(settings: Augmentation, flip: float, size: tuple[int, int], random: np.random.Generator) -> list[Tile]:
-    """One warped picture or, by chance, a mosaic of four at about half their size."""
-    if random.random() >= settings.mosaic:
+def random_tiles(
+    settings: Augmentation, flip: float, size_of: Callable[[int], tuple[int, int]], random: np.random.Generator
+) -> list[Tile]:
+    """One warped picture or, by chance, a mosaic of four at about half their size.
+
+    `size_of(n)` is the size at which the nth picture would be shown alone. The view has that of the first.
+    """
+    size = size_of(0)
+    if random.random() >= settings.mosaic or min(size) < 2:
         return [Tile(random_warp(settings, size, random) @ random_flip(flip, random))]
     x, y = (random.uniform(*MOSAIC_CROSSING, 2) * size).round() / size
     tiles = []
-    for left, top, right, bottom in ((0, 0, x, y), (x, 0, 1, y), (0, y, x, 1), (x, y, 1, 1)):
-        sides = np.array([right - left, bottom - top])
-        zoom = sides.max() * random.uniform(*MOSAIC_ZOOM)
-        matrix = _shift(*(left, top) + (sides - zoom) * random.random(2)) @ _scale(zoom, zoom)
+    for index, (left, top, right, bottom) in enumerate([(0, 0, x, y), (x, 0, 1, y), (0, y, x, 1), (x, y, 1, 1)]):
+        sides, shape = np.array([right - left, bottom - top]), np.divide(size_of(index), size)
+        zoom = shape * sides.max() * random.uniform(*MOSAIC_ZOOM)
+        matrix = _shift(*(left, top) + (sides - zoom) * random.random(2)) @ _scale(*zoom)
         tiles.append(Tile(matrix @ random_flip(flip, random), (left, top, right, bottom)))
     return tiles
 

@@ -29,4 +29,4 @@ def prefetch(
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=not waits, cancel_futures=True)

@@ -26,18 +26,17 @@ def queries_for(labels: LabelSet, least: int) -> int:
 
 
 def wanted_size(labels: LabelSet) -> float:
-    """At which the smaller boxes can be seen, as far as the images have the pixels."""
+    """At which the smaller boxes can be seen."""
     areas = [
         np.prod(example.boxes[:, 2:] - example.boxes[:, :2], 1)[~example.crowd] / (example.width * example.height)
         for example in labels.examples
     ]
-    native = np.median([max(example.width, example.height) for example in labels.examples])
-    return min(SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25)), float(native))
+    return SMALL_OBJECT_PIXELS / math.sqrt(np.quantile(np.concatenate(areas), 0.25))
 
 
-def size_for(wanted: float, least: int, budget: float) -> int:
-    """Within `budget` times the cost of `least`."""
-    affordable = least * math.sqrt(min(budget, 4))
+def size_for(wanted: float, native: float, least: int, budget: float) -> int:
+    """Within the images' own size and `budget` times the cost of `least`."""
+    affordable = min(native, least * math.sqrt(min(budget, 4)))
     return max(least, SIZE_STEP * min(round(wanted / SIZE_STEP), math.floor(affordable / SIZE_STEP)))
 
 
@@ -45,9 +44,10 @@ def adapted_settings(config: Config, labels: LabelSet, device: torch.device, siz
     """`size` is that of the images, if the user or the starting model has fixed it."""
     budget = math.inf if config.time is None else config.time / SECONDS_AT_PRESET_SIZE[device.type]
     wanted = wanted_size(labels)
-    size = size or size_for(wanted, config.image.size, budget)
+    native = float(np.median([max(example.width, example.height) for example in labels.examples]))
+    size = size or size_for(wanted, native, config.image.size, budget)
     # Objects too small for the student are shown to the teacher in close-up.
-    zoom = round(min(max(wanted / size, 1), CLOSEST_VIEW), 1)
+    zoom = round(min(max(min(wanted, native) / size, 1), CLOSEST_VIEW), 1)
     settings: Settings = {
         "model.queries": queries_for(labels, config.model.queries),
         "image.size": size,

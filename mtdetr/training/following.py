@@ -1,5 +1,6 @@
 """What every process but the leader does. `--devices` starts this module as a program."""
 
+import os
 import sys
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Rates(NamedTuple):
 
 
 def follow(team: Team) -> Any:
-    """Returns the leader's first order of any other kind: the outcome."""
+    """Returns the leader's first order of any other kind: the run, or the error that ended it."""
     # A signal reaches the leader too, who needs this process for the step under way.
     with stop_requests():
         order = team.announce()
@@ -52,6 +53,8 @@ if __name__ == "__main__":
     kind, meeting, *numbers = sys.argv[1:]
     size, threads, rank = map(int, numbers)
     torch.set_num_threads(threads)
+    print("ready", flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe after that
     try:
         with suppress(BrokenTeamError):
             following.follow(join(torch.device(kind), rank, rank, size, meeting))

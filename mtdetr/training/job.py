@@ -44,7 +44,7 @@ def completed(given: Settings) -> Settings:
 def resolve_job(given: Settings, team: Team) -> Job:
     """What the user gave lies over what the starting model brings, over what the data suggests, over the preset."""
     config = build_config(given)
-    for name in ("supervised_batch", "labelled_batch", "unlabeled_batch"):
+    for name in ["supervised_batch"] + ["labelled_batch", "unlabeled_batch"] * (not config.supervised_only):
         if (size := getattr(config.schedule, name)) < team.size:
             raise UserError(f"{team.size} devices can't share a batch of {size}. Raise schedule.{name}.")
     data = select_data(config)
@@ -62,7 +62,7 @@ def resolve_job(given: Settings, team: Team) -> Job:
 
 def with_absolute_paths(config: Config) -> Settings:
     """So that the run's config.yaml works as a --config file from anywhere."""
-    settings = config.model_dump(mode="json")
+    settings = config.model_dump(mode="json", exclude={"devices"})
     settings["unlabeled"] = [
         pool if is_address(pool) else str(Path(pool).expanduser().absolute()) for pool in config.unlabeled
     ]

@@ -13,14 +13,13 @@ from mtdetr.console import say
 from mtdetr.data.batches import Images, LabelledBatch, UnlabelledBatch
 from mtdetr.data.targets import Targets
 from mtdetr.devices import PRECISIONS, autocast, fastest_dtype
-from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
 from mtdetr.training.hints import Hints, draw_hints
 from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
 from mtdetr.training.optimizer import create_optimizer
 from mtdetr.training.teacher import pseudo_labels, update_teacher, without_background
-from mtdetr.training.team import Team
+from mtdetr.training.team import StepError, Team
 
 Done = TypeVar("Done")
 
@@ -43,11 +42,15 @@ class Branch(NamedTuple):
     hints: Hints | None
     loss: Callable[[Output, Targets, LossConfig], Tensor]
     weight: float
-    count: Tensor
+    divisor: Tensor
     """What the loss is divided by, over all processes."""
-    hint_count: Tensor
+    hint_divisor: Tensor
     gains: Tensor | None = None
     """[B, channels]: dropout on the backbone's features."""
+
+
+def _rows(tensor: Tensor | None, part: slice) -> Tensor | None:
+    return None if tensor is None else tensor[part]
 
 
 class Learner:
@@ -87,9 +90,14 @@ class Learner:
     @torch.no_grad()
     def encoded(self, images: Images) -> Images:
         """With the frozen backbone's features, in half the memory."""
-        with autocast(self.device, self.dtype):
-            maps = self.student.features(images.shown(self.device), images.mask(self.device))
-        return replace(images, maps=[features.bfloat16() for features in maps])
+        pixels, mask = images.shown(self.device), images.mask(self.device)
+
+        def encode() -> list[Tensor]:
+            with autocast(self.device, self.dtype):
+                parts = [self.student.features(pixels[part], _rows(mask, part)) for part in self._parts(images)]
+            return [torch.cat(level).bfloat16() for level in zip(*parts, strict=True)]
+
+        return replace(images, maps=self._within_memory(encode, images))
 
     def step(self, step: Step, learning_rate: float, keep_rate: float) -> dict[str, float]:
         """A step whose gradient isn't finite changes nothing, and reports that norm."""
@@ -161,9 +169,9 @@ class Learner:
     def _learn(self, branch: Branch) -> Iterator[Tensor]:
         weights, hints = self.config.loss, branch.hints
         for part, output in self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains):
-            value = branch.loss(output, branch.targets.rows(part), weights) / branch.count
+            value = branch.loss(output, branch.targets.rows(part), weights) / branch.divisor
             if hints is not None and output.hinted is not None:
-                value = value + hint_loss(output.hinted, hints.targets.rows(part), weights) / branch.hint_count
+                value = value + hint_loss(output.hinted, hints.targets.rows(part), weights) / branch.hint_divisor
             self.scaler.scale(branch.weight * value).backward()
             yield branch.weight * value.detach()
 
@@ -172,17 +180,19 @@ class Learner:
     ) -> Iterator[tuple[slice, Output]]:
         """Runs a batch in parts that fit in memory."""
         inputs, whole_mask = images.maps or [images.shown(self.device)], images.mask(self.device)
-        for start in range(0, len(images.sizes), self.images_per_pass):
-            part = slice(start, start + self.images_per_pass)
-            tensors = [tensor[part].float() for tensor in inputs]
-            mask = None if whole_mask is None else whole_mask[part]
+        for part in self._parts(images):
+            tensors, mask = [tensor[part].float() for tensor in inputs], _rows(whole_mask, part)
             with autocast(self.device, self.dtype):
                 maps = tensors if images.maps else detector.features(tensors[0], mask)
                 if gains is not None:
                     split = gains[part, :, None, None].split(detector.backbone.channels, 1)
                     maps = [features * gain for features, gain in zip(maps, split, strict=True)]
-                output = detector.detect(maps, mask, None if hints is None else hints[part])
+                output = detector.detect(maps, mask, _rows(hints, part))
             yield part, output
+
+    def _parts(self, images: Images) -> list[slice]:
+        size = self.images_per_pass
+        return [slice(start, start + size) for start in range(0, len(images.sizes), size)]
 
     def _within_memory(self, work: Callable[[], Done], images: Images) -> Done:
         while True:
@@ -190,6 +200,6 @@ class Learner:
                 return work()
             except torch.OutOfMemoryError:
                 if self.images_per_pass == 1:
-                    raise UserError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
+                    raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
                 self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
                 say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")

@@ -7,6 +7,7 @@ from time import monotonic
 
 from mtdetr.console import progress, say
 from mtdetr.data.library import NoUsableImageError
+from mtdetr.devices import PRECISIONS
 from mtdetr.errors import UserError
 from mtdetr.files import write_text
 from mtdetr.interrupts import stop_requests
@@ -80,8 +81,7 @@ class Loop:
 
     def _run_stage(self, stage: Stage) -> None:
         record, evaluations = self.record, self.config.schedule.evaluations
-        state = State.of(self.run.state, self.learner, {}, record)
-        self.learner.team.announce(Briefing(self.config, self.data, state, stage.name))
+        self._brief_followers(stage)
         batches = feed(self.learner, self.data, stage.name, record.stage, record.stage_steps)
         with closing(batches), progress(stage.name.capitalize(), 1, "steps", stage.progress(record)) as bar:
             for batch in batches:
@@ -102,6 +102,13 @@ class Loop:
                 if monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
                     self._save()
         return None
+
+    def _brief_followers(self, stage: Stage) -> None:
+        state = State.of(self.run.state, self.learner, {}, self.record)
+        # On other hardware, "auto" could scale the loss differently.
+        precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.learner.dtype)
+        config = self.config.model_copy(update={"precision": precision})
+        self.learner.team.announce(Briefing(config, self.data, state, stage.name))
 
     def _step(self, stage: Stage, batch: Step) -> float:
         record, teacher = self.record, self.config.teacher

@@ -1,6 +1,8 @@
 """Decides which images are labelled, unlabelled and validation in a run."""
 
 import hashlib
+import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,8 +45,15 @@ def _identity(path: Location) -> bytes:
 
 
 def hold_out(labels: LabelSet, count: int, random: np.random.Generator) -> tuple[LabelSet, LabelSet]:
-    """Sets `count` images aside, first one of each class. Training keeps over half of each class's images."""
-    classes_of = [set(example.labels[~example.crowd].tolist()) for example in labels.examples]
+    """Sets about `count` images aside, first one of each class. Training keeps over half of each class's photos."""
+    # Roboflow writes augmented copies of a photo as NAME.rf.HASH.jpg. They must all be on one side.
+    copies = defaultdict(list)
+    for index, example in enumerate(labels.examples):
+        copies[example.path.parent, example.path.name.partition(".rf.")[0]].append(index)
+    photos = list(copies.values())
+    count = math.ceil(count * len(photos) / len(labels.examples))
+    found_in = [example.labels[~example.crowd].tolist() for example in labels.examples]
+    classes_of = [{label for index in photo for label in found_in[index]} for photo in photos]
     images_with = np.bincount([label for found in classes_of for label in found], minlength=len(labels.classes))
     spare = (images_with - 1) // 2
     order = random.permutation(len(classes_of)).tolist()
@@ -64,7 +73,8 @@ def hold_out(labels: LabelSet, count: int, random: np.random.Generator) -> tuple
                 take(index)
     for index in order:
         take(index)
-    return labels.subset([i for i in range(len(order)) if i not in aside]), labels.subset(sorted(aside))
+    held = {index for photo in aside for index in photos[photo]}
+    return labels.subset([i for i in range(len(found_in)) if i not in held]), labels.subset(sorted(held))
 
 
 def _read_labels(config: Config) -> tuple[LabelSet, LabelSet | None, set[Path]]:

@@ -8,13 +8,14 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as distributed
@@ -27,9 +28,16 @@ LONGEST_WAIT = timedelta(days=1)
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class BrokenTeamError(UserError):
-    def __init__(self) -> None:
-        super().__init__("Another process of this run has stopped. The same command continues from the last save.")
+class StepError(UserError):
+    """Raised in the middle of a step, when the other processes can't be told of it."""
+
+
+class BrokenTeamError(StepError):
+    def __init__(self, cause: object) -> None:
+        super().__init__(
+            "Another process of this run has stopped or can't be reached. The same command continues from the last "
+            f"save.\n{' '.join(str(cause).split())[:300]}"
+        )
 
 
 @contextmanager
@@ -37,7 +45,7 @@ def _together() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # gloo has no narrower one for a closed connection
-        raise BrokenTeamError from error
+        raise BrokenTeamError(error) from error
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Team:
         """Sums over the processes, in place."""
         if self.size > 1:
             with _together():
+                if tensor.is_cuda:  # gloo notices a dead process at once, and NCCL would wait for it
+                    distributed.barrier(self.orders)
                 distributed.all_reduce(tensor)
         return tensor
 
@@ -77,37 +87,42 @@ def join(device: torch.device, rank: int, local_rank: int, size: int, meeting: s
     return Team(device, rank, size, distributed.new_group(backend="gloo", timeout=LONGEST_WAIT))
 
 
+def _leave(device: torch.device) -> None:
+    if distributed.is_initialized():
+        # NCCL's orderly end would wait for a process that is still in a step.
+        abort = distributed.distributed_c10d._abort_process_group
+        (abort if device.type == "cuda" else distributed.destroy_process_group)()
+
+
 @cache
 def _launched(device: torch.device) -> Team:
     """torchrun's team lasts as long as the process, since its ranks can meet only once."""
-    team = join(device, *(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), "env://")
-    atexit.register(distributed.destroy_process_group)
+    rank, local_rank, size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+    team = join(device, rank, local_rank, size, "env://")
+    atexit.register(_leave, device)
     return team
 
 
 @contextmanager
 def _started(device: torch.device, size: int) -> Iterator[Team]:
     """This process leads, and the others end with the block."""
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, LOOPBACK)
     threads = torch.get_num_threads()
     each = max(1, threads // size)
-    with TemporaryDirectory() as folder:
-        meeting = (Path(folder) / "meeting").as_uri()
-        command = [sys.executable, "-m", "mtdetr.training.following", device.type, meeting, str(size), str(each)]
-        others = [subprocess.Popen([*command, str(rank)], start_new_session=True) for rank in range(1, size)]
-        try:
-            torch.set_num_threads(each)
-            yield join(device, 0, 0, size, meeting)
-        finally:
-            torch.set_num_threads(threads)
-            if distributed.is_initialized():
-                # NCCL's orderly end would wait for a process that is still in a step.
-                abort = distributed.distributed_c10d._abort_process_group
-                (abort if device.type == "cuda" else distributed.destroy_process_group)()
-            for process in others:
-                process.kill()
-                process.wait()
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK))
+        meeting = (Path(stack.enter_context(TemporaryDirectory())) / "meeting").as_uri()
+        command = [sys.executable, "-Pm", "mtdetr.training.following", device.type, meeting, str(size), str(each)]
+        others = []
+        for rank in range(1, size):
+            others.append(subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, start_new_session=True))
+            stack.enter_context(others[-1])
+            stack.callback(others[-1].kill)
+        if not all(process.stdout and process.stdout.readline() for process in others):
+            raise BrokenTeamError("It failed while it was starting.")
+        stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(each)
+        stack.callback(_leave, device)
+        yield join(device, 0, 0, size, meeting)
 
 
 @contextmanager

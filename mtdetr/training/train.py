@@ -1,5 +1,6 @@
 """`mtdetr.train`: from options to a finished run folder."""
 
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,9 +25,11 @@ from mtdetr.training.report import save_samples, write_report
 from mtdetr.training.selection import store_selection
 from mtdetr.training.start import starting_detector
 from mtdetr.training.state import State
-from mtdetr.training.team import Team, assembled
+from mtdetr.training.team import StepError, Team, assembled
 
 AnyPath = str | os.PathLike[str]
+
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,32 @@ def train(
     asked = build_config(given)
     with assembled(choose_device(asked.device), asked.devices) as team:
         if team.rank:
-            return follow(team)
-        job = resolve_job(given, team)
-        run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
-        _refuse_foreign(run.path)
+            if isinstance(outcome := follow(team), UserError):
+                raise outcome
+            return outcome
+        try:
+            return team.announce(_lead(given, out, team, started))
+        except UserError as error:
+            if not isinstance(error, StepError):
+                team.announce(UserError(str(error)))
+            raise
+
+
+def _lead(given: Settings, out: AnyPath | None, team: Team, started: float) -> Run:
+    job = resolve_job(given, team)
+    run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
+    _refuse_foreign(run.path)
+    try:
         with sole_writer(run.path):
             record = _finish(job, run, team, started)
-        assert record.kept is not None
-        return team.announce(Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None))
+    except OSError as error:
+        if error.errno not in OUT_OF_SPACE:
+            raise
+        raise UserError(
+            f"Can't write to {run.path}: {error.strerror}. Free some space, and the same command goes on."
+        ) from None
+    assert record.kept is not None
+    return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None)
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -13,6 +13,7 @@ from mtdetr.config import Augmentation
 from mtdetr.data.batches import Draw, labelled_batch, unlabelled_batch
 from mtdetr.data.colour import distort
 from mtdetr.data.copies import Lookalikes, thumbnail
+from mtdetr.data.geometry import random_tiles
 from mtdetr.data.images import read_image
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.data.library import Library
@@ -82,6 +83,14 @@ def test_each_box_of_a_mosaic_lies_on_its_own_picture(tmp_path_factory, seed):
             painted = ((pixels.permute(1, 2, 0) - torch.tensor(colours[label])).abs().amax(-1) < 100).numpy()
             [(rows, columns)] = ndimage.find_objects(painted.astype(int))
             assert corners.tolist() == pytest.approx([columns.start, rows.start, columns.stop, rows.stop], abs=1.5)
+
+
+def test_a_mosaic_keeps_the_shape_of_each_picture_where_the_model_does():
+    sizes = [(320, 160), (160, 320), (224, 224), (320, 160)]
+    tiles = random_tiles(Augmentation(mosaic=1), 0, sizes.__getitem__, np.random.default_rng(0))
+    shown = [np.diag(tile.matrix)[:2] * sizes[0] for tile in tiles]
+    assert [width / height for width, height in shown] == pytest.approx([2, 0.5, 1, 2])
+    assert len(random_tiles(Augmentation(mosaic=1), 0, lambda _: (1, 800), np.random.default_rng(0))) == 1
 
 
 def test_the_mask_covers_each_image_and_no_padding(marked):

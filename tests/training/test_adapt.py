@@ -23,6 +23,7 @@ def adapted(side=200, boxes=3, images=25, pixels=1000, **settings):
         ({"side": 10, "time": "30m"}, 336),
         ({"side": 10, "time": "5m"}, 224),
         ({"side": 2, "pixels": 200}, 224),
+        ({"side": 2, "pixels": 300}, 224),
     ],
 )
 def test_small_objects_get_more_pixels_if_the_images_and_the_time_have_them(case, size):

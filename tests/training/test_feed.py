@@ -24,12 +24,13 @@ def test_each_batch_is_made_once_and_a_resumed_feed_gives_the_same_ones(uses, wi
     assert list(islice(reused(int, first, uses, window), 50)) == order[first : first + 50]
 
 
-def test_kept_features_give_the_loss_that_the_pixels_do(shapes):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_kept_features_give_the_loss_that_the_pixels_do(shapes, precision):
     figures = []
     for uses in (1, 4):
         given = {"data": str(shapes / "data"), "unlabeled": str(shapes / "unlabeled"), "schedule.uses": uses}
         team = Team(torch.device("cpu"))
-        job = resolve_job(completed(merge(TINY_TRAINING, given, {"precision": "fp32", "teacher.pivot": 0.01})), team)
+        job = resolve_job(completed(merge(TINY_TRAINING, given, {"precision": precision, "teacher.pivot": 0.01})), team)
         learner = Learner(starting_detector(job.config, job.data.labelled, None), job.config, team)
         step = next(feed(learner, job.data, "student-teacher", 0, 0))
         assert (step.unlabelled.strong.maps is None) == (uses == 1)

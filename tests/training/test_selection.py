@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ from mtdetr.training.selection import hold_out, select_data
 from mtdetr.training.train import train
 from tests.pool.s3_server import bucket, s3_server  # noqa: F401
 from tests.tiny import TINY_TRAINING
+
+
+def example(name, label):
+    return Example(Path(name), 9, 9, np.ones((1, 4)), np.array([label]), np.zeros(1, bool))
 
 
 def select(**settings):
@@ -61,9 +66,15 @@ def test_training_on_the_validation_images_is_refused(shapes):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_holdout_covers_rare_classes_and_never_takes_a_classs_only_image(seed):
     classes = [0] * 36 + [1] * 3 + [2]
-    examples = [Example(None, 9, 9, np.ones((1, 4)), np.array([label]), np.zeros(1, bool)) for label in classes]
+    examples = [example(f"{number}.jpg", label) for number, label in enumerate(classes)]
     rest, aside = hold_out(LabelSet(("a", "b", "c"), (1, 2, 3), examples), 4, np.random.default_rng(seed))
     assert (rest.box_counts(), aside.box_counts()) == ([33, 2, 1], [3, 1, 0])
+
+
+def test_augmented_copies_of_a_photo_are_held_out_together():
+    examples = [example(f"{photo}_jpg.rf.{copy}.jpg", 0) for copy in "abc" for photo in range(10)]
+    parts = hold_out(LabelSet(("a",), (1,), examples), 6, np.random.default_rng(0))
+    assert [(len(part.examples), len({path.name[0] for path in part.paths()})) for part in parts] == [(24, 8), (6, 2)]
 
 
 def test_mistakes_in_the_data_show_before_training(shapes, tmp_path):

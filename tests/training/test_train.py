@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -164,6 +165,15 @@ def test_collapse(before, after, collapsed):
     assert has_collapsed(now, kept) is collapsed
 
 
+def test_a_collapse_ends_the_second_stage_and_keeps_the_teacher_from_before(train, monkeypatch):
+    aps, score = iter([20, 30, 31, 9]), keeper.score
+    monkeypatch.setattr(keeper, "score", lambda *arguments: replace(score(*arguments), ap=next(aps)))
+    run = train({"schedule.evaluations": 3, "schedule.supervised_share": 0.25}, steps=8)
+    record = record_of(run)
+    assert (run.ap, record["kept"]["step"], record["step"]) == (31, 4, 6)
+    assert "collapsed" in record["notes"][0]
+
+
 def test_running_out_of_memory_splits_the_batch_and_takes_the_same_step(train, monkeypatch):
     exact = {"precision": "fp32", "optimizer.soap_rate": 0}
     whole = train(exact, steps=10, out="whole")
@@ -233,4 +243,6 @@ def test_scoring_training_images_says_so(train, shapes, capfd):
 def test_fp16_skips_the_steps_that_overflow_and_then_learns(train):
     run = train({"precision": "fp16"}, steps=40)
     assert record_of(run)["notes"] == []
-    assert any(row.get("gradient_norm", 0) > 0 for row in read_metrics(RunFolder(run.path)) if "unlabeled_loss" in row)
+    second = [row for row in read_metrics(RunFolder(run.path)) if "unlabeled_loss" in row]
+    assert any(row.get("gradient_norm", 0) > 0 for row in second)
+    assert all(row["supervised_loss"] > 0 for row in second)
