@@ -28,7 +28,7 @@ def environment(installed, tmp_path):
     return private_environment(tmp_path / "home")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def fo(installed, tmp_path_factory):
     """FiftyOne in this process, on a MongoDB of its own that FIFTYONE_DATABASE_URI names."""
     home, port = tmp_path_factory.mktemp("mongodb"), free_port(0)
