@@ -78,7 +78,7 @@ def _charts(run: RunFolder, steps: int) -> list[charts.Chart]:
         "ap": "Validation AP of the teacher",
         "supervised_loss": "Loss on labelled images",
         "unlabeled_loss": "Loss on unlabelled images",
-        "pseudo_objects": "Objects that the teacher sees in an unlabelled image",
+        "pseudo_objects": "Pseudo-labelled objects in a view, mosaics included",
     }
     drawn = []
     for key, title in titles.items():
