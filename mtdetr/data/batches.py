@@ -17,12 +17,11 @@ from mtdetr.boxes import to_centres
 from mtdetr.config import Augmentation, Config
 from mtdetr.data.colour import distort
 from mtdetr.data.geometry import compose, random_flip, random_tiles, random_zoom, render
+from mtdetr.data.images import Size
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.data.library import Library
 from mtdetr.data.resizing import input_size
 from mtdetr.data.targets import Placement, Targets
-
-Size = tuple[int, int]
 
 SIZE, WEAK_GEOMETRY, GEOMETRY, COLOUR = range(4)
 """A view's separate streams of random numbers."""
@@ -66,8 +65,10 @@ class Images:
 
     def shown(self, device: torch.device) -> Tensor:
         """The pixels that the network sees."""
-        pixels, randoms = self.pixels.to(device), [self.draw.random(slot, COLOUR) for slot in self.draw.slots]
-        return pixels if self.colours is None else distort(pixels, self.sizes, self.colours, randoms)
+        pixels = self.pixels.to(device)
+        if self.colours is None:
+            return pixels
+        return distort(pixels, self.sizes, self.colours, [self.draw.random(slot, COLOUR) for slot in self.draw.slots])
 
     def mask(self, device: torch.device) -> Tensor | None:
         """[B, H, W], false on padding; None if there is no padding."""

@@ -55,12 +55,12 @@ def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, fir
     sizes = (schedule.labelled_batch, schedule.unlabeled_batch) if both else (schedule.supervised_batch, 0)
 
     def make(number: int) -> Batches:
-        first, second = (
+        labelled_draw, unlabelled_draw = (
             Draw(number, size, learner.team.share(size), (config.seed, index, 3 + branch))
             for branch, size in enumerate(sizes)
         )
-        pair = unlabelled_batch(unlabelled, second, config) if both else None
-        return labelled_batch(data.labelled, labelled, first, config), pair
+        pair = unlabelled_batch(unlabelled, unlabelled_draw, config) if both else None
+        return labelled_batch(data.labelled, labelled, labelled_draw, config), pair
 
     def make_encoded(number: int) -> Batches:
         batch, pair = make(number)
