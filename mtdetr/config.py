@@ -28,6 +28,11 @@ def _seconds(value: Any) -> Any:
     return sum(float(n) * {"h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(r"([\d.]+)\s*([hms])", value))
 
 
+def _switch(value: Any) -> Any:
+    """YAML reads a bare on or off as a boolean."""
+    return ("on" if value else "off") if isinstance(value, bool) else value
+
+
 Duration = Annotated[PositiveFloat, BeforeValidator(_seconds)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())]
 
@@ -216,6 +221,8 @@ class Config(Section):
     devices: PositiveInt | None = None
     """How many processes share each batch: one for each GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    """Compile the training step. `auto` does so on a GPU, when the run is long enough to repay it."""
     model: ModelConfig = ModelConfig()
     image: ImageConfig = ImageConfig()
     views: ViewConfig = ViewConfig()

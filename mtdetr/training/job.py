@@ -17,7 +17,7 @@ from mtdetr.training.adapt import adapted_settings
 from mtdetr.training.selection import TrainingData, select_data
 from mtdetr.training.team import Team
 
-NOT_THE_JOB = {"data", "val", "unlabeled", "init", "device", "devices"}
+NOT_THE_JOB = {"data", "val", "unlabeled", "init", "device", "devices", "compile"}
 
 
 @dataclass(frozen=True)
