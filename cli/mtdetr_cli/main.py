@@ -9,7 +9,7 @@ import typer
 
 from mtdetr.errors import UserError
 from mtdetr.text import printable_lines
-from mtdetr_cli import checking, demo, deployment, pools, training
+from mtdetr_cli import checking, demo, deployment, pools, reviewing, training
 
 USER_MISTAKE, INTERRUPTED = 2, 130
 
@@ -25,7 +25,7 @@ app.command("eval")(training.evaluate)
 app.command()(deployment.export)
 app.command()(pools.pseudolabel)
 app.command()(pools.plan)
-app.command()(pools.review)
+app.command()(reviewing.review)
 app.command()(deployment.serve)
 app.command()(deployment.doctor)
 

@@ -1,4 +1,4 @@
-"""`pseudolabel`, `plan` and `review`: the commands that make and use a pool."""
+"""`pseudolabel` and `plan`: the commands that make and use a pool."""
 
 import shlex
 from dataclasses import asdict
@@ -48,22 +48,3 @@ def plan(
     """Choose the next images to annotate, and say why each."""
     picks = mtdetr.plan(pool, budget=budget)
     show(as_json, {"images": [asdict(pick) for pick in picks]}, *(f"{pick.path}  {pick.reason}" for pick in picks))
-
-
-def review(
-    pool: Pool = None,
-    port: Annotated[int, Option(metavar="N", help="The App's port on 127.0.0.1; 0 takes any free one.")] = 5151,
-    no_browser: Annotated[bool, Option("--no-browser", help="Only print the address.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Open a pool in FiftyOne."""
-    from mtdetr.review.app import review
-
-    running = review(pool, port=port, open_browser=not no_browser, wait=False)
-    show(
-        as_json,
-        {"url": running.url, "pool": running.pool, "dataset": running.dataset, "images": running.images},
-        f"{running.images} images are open at {running.url}",
-        "Edits are saved as you make them. Ctrl-C stops the App.",
-    )
-    running.wait()
