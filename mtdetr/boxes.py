@@ -21,15 +21,20 @@ def area(corners: Tensor) -> Tensor:
     return size[..., 0] * size[..., 1]
 
 
+def _spans(low: Tensor, high: Tensor, other_low: Tensor, other_high: Tensor) -> tuple[Tensor, Tensor]:
+    """The length that two intervals share, and that of the shortest one around both."""
+    shared = torch.minimum(high, other_high) - torch.maximum(low, other_low)
+    hull = torch.maximum(high, other_high) - torch.minimum(low, other_low)
+    return shared.clamp(min=0), hull.clamp(min=0)
+
+
 def overlap(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """IoU and generalised IoU of corner boxes [..., 4] that broadcast. Empty boxes give finite values."""
-    inner = torch.cat(
-        [torch.maximum(first[..., :2], second[..., :2]), torch.minimum(first[..., 2:], second[..., 2:])], -1
+    # One axis at a time: torch is several times slower along a last dimension of two.
+    (shared_x, hull_x), (shared_y, hull_y) = (
+        _spans(first[..., axis], first[..., axis + 2], second[..., axis], second[..., axis + 2]) for axis in (0, 1)
     )
-    outer = torch.cat(
-        [torch.minimum(first[..., :2], second[..., :2]), torch.maximum(first[..., 2:], second[..., 2:])], -1
-    )
-    shared, hull = area(inner), area(outer)
+    shared, hull = shared_x * shared_y, hull_x * hull_y
     union = area(first) + area(second) - shared
     iou = shared / union.clamp(min=TINY_AREA)
     return iou, iou - (hull - union) / hull.clamp(min=TINY_AREA)

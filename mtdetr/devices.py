@@ -1,10 +1,15 @@
 """Which device and number format to compute with."""
 
+import ctypes
+import platform
+
 import torch
+from torch import Tensor
 
 from mtdetr.errors import UserError
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -31,3 +36,21 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype=dtype if mixed else None, enabled=mixed)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without waiting for the work that a GPU has queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def keep_freed_memory() -> None:
+    """For the rest of this process, glibc keeps up to 1 GiB that tensors have freed.
+
+    By default it hands that back to the system after each pass of a network, and the next pass faults it in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)

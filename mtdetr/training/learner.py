@@ -12,7 +12,7 @@ from mtdetr.config import Config, LossConfig
 from mtdetr.console import say
 from mtdetr.data.batches import Images, LabelledBatch, UnlabelledBatch
 from mtdetr.data.targets import Targets
-from mtdetr.devices import PRECISIONS, autocast, fastest_dtype
+from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
 from mtdetr.training.hints import Hints, draw_hints
@@ -58,6 +58,8 @@ class Learner:
         device = team.device
         self.config, self.team, self.device = config, team, device
         self.dtype = fastest_dtype(device) if config.precision == "auto" else PRECISIONS[config.precision]
+        if device.type == "cpu":
+            keep_freed_memory()
         self.student = detector.to(device).train()
         self.optimizer = create_optimizer(self.student, config.optimizer)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)

@@ -54,9 +54,9 @@ def sigmoid_class_loss(logits: Tensor, pairs: Pairs, weights: LossConfig) -> Ten
     return certainty * torch.lerp(scores**FOCAL_GAMMA * F.softplus(logits), positives, pairs.probs)
 
 
-def detection_loss(predictions: Predictions, targets: Targets, weights: LossConfig) -> Tensor:
-    """Deformable DETR's loss: the class loss on every query, L1 and GIoU on the matched ones."""
-    pairs = pair_up(predictions, targets, match(predictions, targets, weights), weights)
+def detection_loss(predictions: Predictions, targets: Targets, weights: LossConfig, copies: int = 1) -> Tensor:
+    """Deformable DETR's loss: the class loss on every query, L1 and GIoU on the `copies` matched to each target."""
+    pairs = pair_up(predictions, targets.repeated(copies), match(predictions, targets, weights, copies), weights)
     return weights.classes * sigmoid_class_loss(predictions.logits, pairs, weights).sum() + pairs.box_loss
 
 
@@ -83,11 +83,10 @@ def as_layer(predictions: Predictions) -> Predictions:
 def supervised_loss(output: Output, targets: Targets, weights: LossConfig) -> Tensor:
     """L_s of Eq. 1. Before the rivalry layer, each target may teach several queries."""
     matches = 1 if output.contested is None else weights.matches
-    repeated = targets.repeated(matches)
-    loss = detection_loss(output.layers, repeated, weights)
+    loss = detection_loss(output.layers, targets, weights, matches)
     if output.proposals is not None:
-        one_logit = output.proposals.logits.shape[-1] == 1
-        loss += detection_loss(as_layer(output.proposals), repeated.classless() if one_logit else repeated, weights)
+        proposed = targets.classless() if output.proposals.logits.shape[-1] == 1 else targets
+        loss = loss + detection_loss(as_layer(output.proposals), proposed, weights, matches)
     loss = loss / matches
     return loss if output.contested is None else loss + detection_loss(as_layer(output.contested), targets, weights)
 
