@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mtdetr.boxes import inverse_sigmoid
 from mtdetr.model.backbone import Backbone, PyramidNeck, StageNeck
@@ -34,6 +35,8 @@ class Output(NamedTuple):
 class Detector(nn.Module):
     mean: Tensor
     std: Tensor
+    recomputed_layers = 0
+    """This many encoder layers keep only their inputs for the backward pass, and run again in it."""
 
     def __init__(self, card: ModelCard, backbone_weights: str = "random") -> None:
         super().__init__()
@@ -90,8 +93,10 @@ class Detector(nn.Module):
         config = self.card.model
         positions = sine_embedding(layout.centres.flip(-1), config.width // 2) + self.level_embedding[layout.level_of]
         references = layout.references(layout.centres, config.points)
-        for layer in self.encoder:
-            tokens = layer(tokens, positions, references, tokens, layout)
+        for index, layer in enumerate(self.encoder):
+            inputs = tokens, positions, references, tokens, layout
+            recompute = index < self.recomputed_layers
+            tokens = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return tokens
 
 
