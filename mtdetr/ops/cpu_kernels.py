@@ -14,7 +14,7 @@ import torch
 from numba import types
 
 from mtdetr.ops.arguments import Variant
-from mtdetr.ops.vectors import add_scaled, dot, load, pointer, store, zeros
+from mtdetr.ops.vectors import add_scaled, dot, load, on_stack, pointer, store, zeros
 
 _SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
 # How features are stored, and the type that is computed in.
@@ -25,21 +25,26 @@ _TYPES = {
 }
 
 # A pixel's index, its weight in the interpolation, and that weight's derivative with respect to the position.
-_Neighbour = tuple[int, Any, Any]
+_Neighbour = tuple[Any, Any, Any]
 
 
 @numba.njit(forceinline=True)
-def _neighbours(location: Any, size: int, real: Any) -> tuple[_Neighbour, _Neighbour]:
-    """The two pixels around a normalised location along one axis. One outside the map becomes pixel 0, weightless."""
-    position = location * real(size) - real(0.5)
+def _neighbours(location: Any, size: Any, real: Any) -> tuple[_Neighbour, _Neighbour]:
+    """The two pixels around a normalised location along one axis. One outside the map becomes pixel 0, weightless.
+
+    It only chooses between floats, so that a loop around it vectorises.
+    """
+    zero, one, size = real(0), real(1), real(size)
+    position = location * size - real(0.5)
     position = position if position > real(-2) else real(-2)  # NaN fails the comparison and so lands outside
-    position = position if position < real(size + 1) else real(size + 1)
-    below = np.floor(position)
-    first, fraction = int(below), position - below
-    outside = 0, real(0), real(0)
+    position = position if position < size + one else size + one
+    first = np.floor(position)
+    second, fraction = first + one, position - first
+    has_first = one if (first >= zero) & (first < size) else zero
+    has_second = one if (second >= zero) & (second < size) else zero
     return (
-        (first, real(1) - fraction, real(-1)) if np.uint64(first) < np.uint64(size) else outside,
-        (first + 1, fraction, real(1)) if np.uint64(first + 1) < np.uint64(size) else outside,
+        (np.int32(first * has_first), (one - fraction) * has_first, -has_first),
+        (np.int32(second * has_second), fraction * has_second, has_second),
     )
 
 
@@ -48,32 +53,56 @@ def forward(variant: Variant) -> Any:
     """The forward kernel. A task is one query of one image."""
     dtype, heads, channels, levels, points = variant
     stored, real = _TYPES[dtype]
+    samples = heads * levels * points
+    corners = 4 * samples
 
     def kernel(begin: int, end: int, table: Any) -> None:
         tokens, queries, shapes, value = table[0], table[1], pointer(table[2], np.int64), pointer(table[3], stored)
         offsets, weights, references = pointer(table[4], real), pointer(table[5], real), pointer(table[6], real)
         output = pointer(table[7], stored)
 
-        for query in range(begin, end):
-            image = query // queries
+        heights, widths, starts = on_stack(real, samples), on_stack(real, samples), on_stack(np.int32, samples)
+        xs, ys = on_stack(real, samples), on_stack(real, samples)
+        pixels, shares = on_stack(np.int32, corners), on_stack(real, corners)
+        start = 0
+        for level in range(levels):
             for head in range(heads):
-                row = query * heads + head
-                total = zeros(real, channels)
-                start = image * tokens
-                for level in range(levels):
-                    height, width = shapes[2 * level], shapes[2 * level + 1]
-                    box = (query * levels + level) * 4
+                for point in range(points):
+                    sample = (head * levels + level) * points + point
+                    heights[sample], widths[sample], starts[sample] = shapes[2 * level], shapes[2 * level + 1], start
+            start += shapes[2 * level] * shapes[2 * level + 1]
+
+        for query in range(begin, end):
+            first = query * samples
+            for level in range(levels):
+                box = (query * levels + level) * 4
+                x, y, x_scale, y_scale = references[box], references[box + 1], references[box + 2], references[box + 3]
+                for head in range(heads):
                     for point in range(points):
-                        sample = (row * levels + level) * points + point
-                        x = references[box] + offsets[2 * sample] * references[box + 2]
-                        y = references[box + 1] + offsets[2 * sample + 1] * references[box + 3]
-                        columns = _neighbours(x, width, real)
-                        for line, y_weight, _ in _neighbours(y, height, real):
-                            for column, x_weight, _ in columns:
-                                corner = load(value, (start + line * width + column) * heads + head, channels)
-                                total = add_scaled(total, weights[sample] * y_weight * x_weight, corner)
-                    start += height * width
-                store(output, row, total)
+                        sample = (head * levels + level) * points + point
+                        xs[sample] = x + offsets[2 * (first + sample)] * x_scale
+                        ys[sample] = y + offsets[2 * (first + sample) + 1] * y_scale
+
+            # Where all the corners are is found first, several samples to an instruction.
+            for sample in range(samples):
+                (left, left_share, _), (right, right_share, _) = _neighbours(xs[sample], widths[sample], real)
+                (top, top_share, _), (bottom, bottom_share, _) = _neighbours(ys[sample], heights[sample], real)
+                width, weight = np.int32(widths[sample]), weights[first + sample]
+                upper, lower = starts[sample] + top * width, starts[sample] + bottom * width
+                a, b, c, d = sample, sample + samples, sample + 2 * samples, sample + 3 * samples
+                pixels[a], pixels[b], pixels[c], pixels[d] = upper + left, upper + right, lower + left, lower + right
+                shares[a], shares[b] = weight * top_share * left_share, weight * top_share * right_share
+                shares[c], shares[d] = weight * bottom_share * left_share, weight * bottom_share * right_share
+
+            for head in range(heads):
+                origin = query // queries * tokens * heads + head
+                lefts = rights = zeros(real, channels)  # two sums, because each addition waits for the one before
+                for sample in range(head * levels * points, (head + 1) * levels * points):
+                    for a in (sample, sample + 2 * samples):
+                        b = a + samples
+                        lefts = add_scaled(lefts, shares[a], load(value, origin + pixels[a] * heads, channels))
+                        rights = add_scaled(rights, shares[b], load(value, origin + pixels[b] * heads, channels))
+                store(output, query * heads + head, add_scaled(lefts, real(1), rights))
 
     return _compile(kernel, "forward", variant)
 

@@ -44,6 +44,16 @@ def pointer(typing: Any, address: Any, element: Any) -> Definition:
 
 
 @intrinsic(prefer_literal=True)
+def on_stack(typing: Any, element: Any, length: Any) -> Definition:
+    """A pointer to room for `length` numbers, which LLVM knows to overlap nothing else. `length` must be a constant."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(element.instance_type), length.literal_value)
+
+    return types.CPointer(element.instance_type)(element, length), emit
+
+
+@intrinsic(prefer_literal=True)
 def zeros(typing: Any, element: Any, length: Any) -> Definition:
     """A vector of `length` zeros; `length` must be a compile-time constant."""
 
