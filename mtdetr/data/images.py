@@ -32,10 +32,24 @@ def path_of(source: ImageSource) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
+def name_of(source: ImageSource) -> str:
+    return path_of(source) or f"given as {type(source).__name__}"
+
+
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    """Turns whatever goes wrong with this image, in the block too, into an `ImageError`."""
+def _blaming(source: ImageSource) -> Iterator[None]:
     try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # On a damaged file, Pillow's decoders raise nearly every kind.
+        raise ImageError(name_of(source), _reason(error)) from None
+
+
+@contextmanager
+def opened(source: ImageSource) -> Iterator[Image.Image]:
+    """Turns whatever goes wrong with this image, in the block too, into an `ImageError`."""
+    with _blaming(source):
         if isinstance(source, Image.Image):
             yield source
         elif isinstance(source, str | os.PathLike | bytes):
@@ -45,10 +59,6 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
                 yield image
         else:
             yield _from_array(source)
-    except UserError:
-        raise
-    except Exception as error:  # On a damaged file, Pillow's decoders raise nearly every kind.
-        raise ImageError(path_of(source) or f"given as {type(source).__name__}", _reason(error)) from None
 
 
 def _reason(error: Exception) -> str:
@@ -87,9 +97,9 @@ def _upright_size(image: Image.Image) -> Size:
     return (image.height, image.width) if correction(image) in QUARTER_TURNS else image.size
 
 
-def _upright_rgb(opened: Image.Image) -> Image.Image:
-    turn = correction(opened)
-    image = opened.copy() if turn is None else opened.transpose(turn)
+def _upright_rgb(stored: Image.Image) -> Image.Image:
+    turn = correction(stored)
+    image = stored.copy() if turn is None else stored.transpose(turn)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):
@@ -104,15 +114,21 @@ def _upright_rgb(opened: Image.Image) -> Image.Image:
     return image
 
 
+def read_file(source: str | os.PathLike[str] | bytes) -> bytes:
+    """The contents of an image file, within the same limits."""
+    with _blaming(source), _stream(source) as stream:
+        return stream.read()
+
+
 def upright_size(source: ImageSource) -> Size:
     """Width and height after EXIF rotation, without decoding."""
-    with _opened(source) as image:
+    with opened(source) as image:
         return _upright_size(image)
 
 
 def read_image(source: ImageSource) -> Image.Image:
     """The upright picture in 8-bit RGB. Transparency shows white, and 16 bits are scaled down."""
-    with _opened(source) as image:
+    with opened(source) as image:
         return _upright_rgb(image)
 
 
@@ -121,7 +137,7 @@ def read_reduced(source: ImageSource, needed: Callable[[int, int], Size]) -> tup
 
     `needed` gives, for the full size, the least that will do.
     """
-    with _opened(source) as image:
+    with opened(source) as image:
         width, height = _upright_size(image)
         least_width, least_height = needed(width, height)
         for factor in (8, 4, 2) if image is not source else ():

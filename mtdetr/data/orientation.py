@@ -2,9 +2,12 @@
 
 import os
 import struct
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from PIL import ExifTags, Image
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CORRECTIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -16,6 +19,8 @@ CORRECTIONS = {
     8: Image.Transpose.ROTATE_90,
 }
 QUARTER_TURNS = frozenset(CORRECTIONS[tag] for tag in (5, 6, 7, 8))
+FLIPPED_AXES = {CORRECTIONS[tag]: axes for tag, axes in {2: [2], 3: [1, 2], 4: [1], 6: [2], 7: [1, 2], 8: [1]}.items()}
+"""Of [channels, height, width], once a quarter turn has swapped the last two."""
 PNG_SIGNATURE_BYTES, PNG_CHECKSUM_BYTES = 8, 4
 
 
@@ -30,6 +35,12 @@ def correction(image: Image.Image) -> Image.Transpose | None:
         return CORRECTIONS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return None
+
+
+def turned(pixels: "Tensor", turn: Image.Transpose | None) -> "Tensor":
+    """Pillow's `transpose`, for [channels, height, width]."""
+    pixels = pixels.mT if turn in QUARTER_TURNS else pixels
+    return pixels.flip(FLIPPED_AXES[turn]) if turn is not None and turn in FLIPPED_AXES else pixels
 
 
 def _may_hold_late_orientation(png: IO[bytes]) -> bool:

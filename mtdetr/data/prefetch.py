@@ -20,6 +20,13 @@ def prefetch(
     Work that mostly `waits` for the network may have more threads than there are cores.
     """
     pool = ThreadPoolExecutor(min(ahead, MAX_THREADS, MAX_THREADS if waits else os.cpu_count() or 1))
+    return map_ahead(pool, work, items, ahead, join=not waits)
+
+
+def map_ahead(
+    pool: ThreadPoolExecutor, work: Callable[[Item], Done], items: Iterable[Item], ahead: int, *, join: bool = True
+) -> Generator[Done, None, None]:
+    """The same on the threads of `pool`, which it shuts down."""
     waiting: deque[Future[Done]] = deque()
     try:
         for item in items:
@@ -29,4 +36,4 @@ def prefetch(
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(wait=not waits, cancel_futures=True)
+        pool.shutdown(wait=join, cancel_futures=True)

@@ -36,5 +36,10 @@ def read_for_network(source: ImageSource, config: ImageConfig) -> tuple[Image.Im
 
 def prepare(image: Image.Image, config: ImageConfig) -> Tensor:
     """uint8 [3, height, width], resized with antialiasing."""
-    width, height = input_size(image.width, image.height, config)
-    return transforms.resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), [height, width])
+    return resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), config)
+
+
+def resize(pixels: Tensor, config: ImageConfig) -> Tensor:
+    """uint8 [..., 3, height, width] on any device. A GPU rounds once and a CPU twice, so they can differ by a level."""
+    width, height = input_size(pixels.shape[-1], pixels.shape[-2], config)
+    return transforms.resize(pixels, [height, width])

@@ -16,6 +16,17 @@ from mtdetr.model.queries import LearnedQueries, Predictions, ProposedQueries
 from mtdetr.model.rivalry import Rivalry
 from mtdetr.model.transformer import DecoderLayer, EncoderLayer
 
+REMEMBERED_SIZES = 8
+
+
+class Tables(NamedTuple):
+    """All that follows from the size of the images alone."""
+
+    layout: Layout
+    positions: Tensor | None = None
+    """Of each token, for the encoder."""
+    references: Tensor | None = None
+
 
 class Output(NamedTuple):
     layers: Predictions
@@ -37,6 +48,8 @@ class Detector(nn.Module):
     std: Tensor
     recomputed_layers = 0
     """This many encoder layers keep only their inputs for the backward pass, and run again in it."""
+    tables: dict[tuple[int, ...], Tables] | None = None
+    """Kept only once the weights are final, and then for good: a CUDA graph may hold their addresses."""
 
     def __init__(self, card: ModelCard, backbone_weights: str = "random") -> None:
         super().__init__()
@@ -69,8 +82,9 @@ class Detector(nn.Module):
     def detect(self, maps: list[Tensor], mask: Tensor | None = None, hints: Tensor | None = None) -> Output:
         config = self.card.model
         levels = self.neck(maps)
-        layout = Layout.of(levels, mask)
-        tokens = self._encode(torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1), layout)
+        tables = self._tables_for(levels, mask)
+        layout = tables.layout
+        tokens = self._encode(torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1), tables)
         queries, positions, anchors, proposals = self.start(tokens, layout, hints)
         logits, boxes = [], []
         for index, layer in enumerate(self.decoder):
@@ -87,14 +101,25 @@ class Detector(nn.Module):
         contested = None if self.rivalry is None else self.rivalry(Output(layers).answer)
         return Output(layers, proposals, contested, hinted)
 
-    def _encode(self, tokens: Tensor, layout: Layout) -> Tensor:
+    def _tables_for(self, levels: list[Tensor], mask: Tensor | None) -> Tables:
+        if self.tables is None or mask is not None:
+            return self._new_tables(Layout.of(levels, mask))
+        sizes = tuple(side for level in levels for side in level.shape[2:])
+        tables = self.tables.get(sizes) or self._new_tables(Layout.of(levels, None))
+        if not torch.compiler.is_compiling() and len(self.tables) < REMEMBERED_SIZES:
+            self.tables.setdefault(sizes, tables)
+        return tables
+
+    def _new_tables(self, layout: Layout) -> Tables:
         if self.level_embedding is None:
-            return tokens
+            return Tables(layout)
         config = self.card.model
         positions = sine_embedding(layout.centres.flip(-1), config.width // 2) + self.level_embedding[layout.level_of]
-        references = layout.references(layout.centres, config.points)
+        return Tables(layout, positions, layout.references(layout.centres, config.points))
+
+    def _encode(self, tokens: Tensor, tables: Tables) -> Tensor:
         for index, layer in enumerate(self.encoder):
-            inputs = tokens, positions, references, tokens, layout
+            inputs = tokens, tables.positions, tables.references, tokens, tables.layout
             recompute = index < self.recomputed_layers
             tokens = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return tokens

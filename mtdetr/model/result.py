@@ -52,8 +52,19 @@ class Result:
     def from_network(
         cls, boxes: Tensor, probs: Tensor, embedding: Tensor, card: ModelCard, width: int, height: int, path: str | None
     ) -> Self:
-        pixels = to_corners(boxes).clamp(0, 1) * torch.tensor([width, height, width, height])
-        return cls(pixels.numpy(), probs.numpy(), embedding.numpy(), card.classes, card.thresholds, width, height, path)
+        return cls.from_batch(boxes[None], probs[None], embedding[None], card, [(width, height, path)])[0]
+
+    @classmethod
+    def from_batch(
+        cls, boxes: Tensor, probs: Tensor, embedding: Tensor, card: ModelCard, images: list[tuple[int, int, str | None]]
+    ) -> list[Self]:
+        """`images` gives the width, height and path of each."""
+        sides = torch.tensor([[[width, height, width, height]] for width, height, _ in images])
+        arrays = (to_corners(boxes).clamp(0, 1) * sides).numpy(), probs.numpy(), embedding.numpy()
+        return [
+            cls(corners, distribution, vector, card.classes, card.thresholds, *image)
+            for corners, distribution, vector, image in zip(*arrays, images, strict=True)
+        ]
 
     def detections(self, threshold: float | None = None) -> Detections:
         """Each query as its best class, kept from `threshold` up; by default from the model's own for that class."""

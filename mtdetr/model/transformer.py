@@ -37,11 +37,13 @@ class DeformableAttention(nn.Module):
         with torch.no_grad():
             self.offsets.bias.copy_(rays.expand(-1, self.levels, -1, -1).flatten())
 
-    def forward(self, queries: Tensor, references: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
-        """queries [B, Q, width], references [B or 1, Q, L, 4], tokens [B, S, width] -> [B, Q, width]"""
+    def values(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """What there is to read at each token, [B, S, width]."""
         value = self.value(tokens)
-        if layout.valid is not None:
-            value = value.masked_fill(~layout.valid[..., None], 0)
+        return value if layout.valid is None else value.masked_fill(~layout.valid[..., None], 0)
+
+    def forward(self, queries: Tensor, references: Tensor, value: Tensor, layout: Layout) -> Tensor:
+        """queries [B, Q, width], references [B or 1, Q, L, 4], value [B, S, width] -> [B, Q, width]"""
         taken = deformable_attention(
             value.unflatten(-1, (self.heads, -1)),
             self.offsets(queries).unflatten(-1, (self.heads, self.levels, self.points, 2)),
@@ -79,14 +81,20 @@ class EncoderLayer(nn.Module):
         self.attention = DeformableAttention(config)
         self.attention_norm = nn.LayerNorm(config.width)
         self.expand = linear(config.width, config.feedforward)
+        self.activation = nn.ReLU()
         self.reduce = linear(config.feedforward, config.width)
         self.final_norm = nn.LayerNorm(config.width)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, queries: Tensor, positions: Tensor, references: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
-        taken = self.attention(queries + positions, references, tokens, layout)
+        return self.update(queries, positions, references, self.attention.values(tokens, layout), layout)
+
+    def update(self, queries: Tensor, positions: Tensor, references: Tensor, value: Tensor, layout: Layout) -> Tensor:
+        """Here no query depends on another."""
+        taken = self.attention(queries + positions, references, value, layout)
         queries = self.attention_norm(queries + self.dropout(taken))
-        return self.final_norm(queries + self.dropout(self.reduce(self.dropout(F.relu(self.expand(queries))))))
+        hidden = self.dropout(self.activation(self.expand(queries)))
+        return self.final_norm(queries + self.dropout(self.reduce(hidden)))
 
 
 class DecoderLayer(EncoderLayer):

@@ -109,7 +109,7 @@ def label_on_ray(order: Order, jobs: Iterable[Job], count: int, device: str | No
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=actors),
-        fn_constructor_args=(order, ray.put(_model_files(order.source)), device, cores),
+        fn_constructor_args=(replace(order, share=count // actors), ray.put(_model_files(order.source)), device, cores),
         num_gpus=int(device == "cuda"),
         num_cpus=0 if device == "cuda" else cores,
     )

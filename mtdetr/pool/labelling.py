@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
@@ -74,9 +74,10 @@ def pseudolabel(
         if not loaded.card.fingerprint:
             raise UserError("This model has no fingerprint to tell its rows from another's. Save it and load the file.")
         order = Order(loaded.source, runtime, loaded.card.fingerprint, keep, batch_size)
-        folder = _default_folder(images, order) if out is None else locate(out)
+        folder = default_folder(images, order.fingerprint, keep) if out is None else locate(out)
+        source = str(absolute(loaded.source)) if Path(loaded.source).exists() else None
 
-        with writing(folder, Manifest.for_model(loaded.card, keep)) as writer:
+        with writing(folder, Manifest.for_model(loaded.card, keep, source)) as writer:
             listed = len(todo)
             writer.make_room(todo)
             count, started = len(todo), monotonic()
@@ -84,8 +85,10 @@ def pseudolabel(
             if shared and ray:
                 outcomes = _on_ray(order, todo, device, workers)
             elif shared and (devices := named_devices(device) or default_devices(loaded, device, count)):
+                order = replace(order, share=count // len(devices))
                 outcomes = workers.enter_context(closing(label_on(devices, order, todo.items())))
             else:
+                loaded.expect(count)
                 outcomes = order.label(loaded, todo.items())
             labelled, used = _store(outcomes, writer, listed, listed - count)
     return Labelled(
@@ -139,10 +142,10 @@ def _store(outcomes: Iterable[Outcome], writer: PoolWriter, total: int, done: in
     return rows, used
 
 
-def _default_folder(images: str | os.PathLike[str], order: Order) -> Path:
+def default_folder(images: str | os.PathLike[str], fingerprint: str, keep: int | None = None) -> Path:
     source = locate(images)
     if isinstance(source, Path):
         source = source.resolve() if source.is_dir() else absolute(source)
     name = re.sub(r"\W+", "-", source.name).strip("-")[:40] or "images"
     place = hashlib.sha256(os.fsencode(source)).hexdigest()[:6]
-    return POOLS / f"{name}-{place}-{order.fingerprint[:8]}{f'-keep{order.keep}' if order.keep else ''}"
+    return POOLS / f"{name}-{place}-{fingerprint[:8]}{f'-keep{keep}' if keep else ''}"

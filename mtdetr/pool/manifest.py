@@ -27,15 +27,18 @@ class Manifest(BaseModel):
     thresholds: tuple[float, ...]
     fingerprint: str
     keep: PositiveInt | None
+    model: str | None = None
+    """The absolute path that the model was last loaded from, if it was a file or a folder."""
 
     @classmethod
-    def for_model(cls, card: ModelCard, keep: int | None) -> Self:
+    def for_model(cls, card: ModelCard, keep: int | None, source: str | None = None) -> Self:
         return cls(
             classes=card.classes,
             category_ids=card.category_ids,
             thresholds=card.thresholds,
             fingerprint=card.fingerprint,
             keep=keep,
+            model=source,
         )
 
     @classmethod

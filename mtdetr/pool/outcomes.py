@@ -42,11 +42,14 @@ class Order:
     fingerprint: str
     keep: int | None
     batch_size: int | None
+    share: int = 0
+    """About how many images each process will get."""
 
     def load(self, device: str) -> Model:
         model = load_fastest(self.source, runtime=self.runtime, device=device)
         if model.card.fingerprint != self.fingerprint:
             raise UserError(f"{self.source} has changed since labelling began. Wait until its training has ended.")
+        model.expect(self.share)
         return model
 
     def label(self, model: Model, jobs: Iterable[Job]) -> Iterator[Outcome]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -25,7 +26,7 @@ SECONDS_PER_PART = 30
 
 @dataclass
 class _Unsaved:
-    """Rows and their part's name are replaced as one, so a save that Ctrl-C cuts short can be repeated safely."""
+    """Rows keep their part's name, so a save that is cut short can be repeated safely."""
 
     name: str = field(default_factory=lambda: f"part-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid4().hex[:8]}.parquet")
     started: float = field(default_factory=monotonic)
@@ -37,7 +38,9 @@ class PoolWriter:
     def __init__(self, folder: HeldFolder, manifest: Manifest) -> None:
         self._folder = folder
         self._pool = Pool(folder.path, manifest)
-        self._unsaved = _Unsaved()
+        self._previous, self._unsaved = _Unsaved(), _Unsaved()
+        self._saver = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
         self._failures = self._pool.failures()
 
     def make_room(self, images: MutableMapping[str, Stamp | None]) -> None:
@@ -62,20 +65,32 @@ class PoolWriter:
                 self._write(pa.Table.from_batches(self._pool.read_part(part)).filter(current), part.name)
 
     def add(self, row: Row) -> None:
+        """A full part is saved on another thread, while the next one fills."""
         unsaved = self._unsaved
         unsaved.rows.append(row)
         unsaved.nbytes += row.nbytes
-        if unsaved.nbytes >= BYTES_PER_PART or monotonic() - unsaved.started >= SECONDS_PER_PART:
-            self.save()
+        full = unsaved.nbytes >= BYTES_PER_PART or monotonic() - unsaved.started >= SECONDS_PER_PART
+        if self._saving and (full or self._saving.done()):
+            self._saving.result()
+            self._saving = None
+        if full:
+            self._previous, self._unsaved = unsaved, _Unsaved()
+            self._saving = self._saver.submit(self._save, [unsaved], self._failures.copy())
 
     def fail(self, path: str, reason: str) -> None:
         self._failures[path] = reason
 
-    def save(self) -> None:
-        if self._unsaved.rows:
-            self._write(to_table(self._unsaved.rows), self._unsaved.name)
-        self._unsaved = _Unsaved()
-        failures = [{"path": path, "reason": reason} for path, reason in sorted(self._failures.items())]
+    def close(self) -> None:
+        """Saves the rest, and the part before it if that has failed or was interrupted."""
+        self._saver.shutdown()
+        self._save([self._previous, self._unsaved], self._failures)
+
+    def _save(self, parts: list[_Unsaved], reasons: dict[str, str]) -> None:
+        for part in parts:
+            if part.rows:
+                self._write(to_table(part.rows), part.name)
+                part.rows = []
+        failures = [{"path": path, "reason": reason} for path, reason in sorted(reasons.items())]
         self._folder.write(FAILURES_NAME, f"{json.dumps(failures, indent=2)}\n".encode())
 
     def _write(self, table: pa.Table, name: str) -> None:
@@ -99,7 +114,7 @@ def _continued(folder: Location, wanted: Manifest) -> Manifest:
     if found.keep != wanted.keep:
         setting = "no --keep" if found.keep is None else f"--keep {found.keep}"
         raise UserError(f"The pool {folder} was labelled with {setting}. Use the same, or choose another --out.")
-    return found.model_copy(update={"thresholds": wanted.thresholds})
+    return found.model_copy(update={"thresholds": wanted.thresholds, "model": wanted.model or found.model})
 
 
 @contextmanager
@@ -114,4 +129,4 @@ def writing(folder: Location, wanted: Manifest) -> Iterator[PoolWriter]:
             yield writer
         finally:
             with uninterrupted():
-                writer.save()
+                writer.close()

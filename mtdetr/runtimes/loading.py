@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from mtdetr.console import say
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
@@ -9,10 +11,11 @@ from mtdetr.model.sources import ModelSource, named_or_newest, read_detector, se
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.engines import open_engine
 from mtdetr.runtimes.exports import current_engine, current_onnx
-from mtdetr.runtimes.model import Model
+from mtdetr.runtimes.gpu_runtime import GpuRuntime
+from mtdetr.runtimes.model import Model, Runtime
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
 from mtdetr.runtimes.remote import RemoteModel
-from mtdetr.runtimes.torch_runtime import TorchRuntime
+from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
 
 
 def load(source: ModelSource | None = None, *, runtime: str | None = None, device: str | None = None) -> Model:
@@ -38,7 +41,11 @@ def load(source: ModelSource | None = None, *, runtime: str | None = None, devic
         return current_onnx(path, chosen)
     if runtime == "tensorrt":
         return current_engine(path, chosen)
-    return Model(TorchRuntime(read_detector(path), chosen), str(path))
+    return Model(_in_torch(path, chosen), str(path))
+
+
+def _in_torch(path: Path, device: torch.device) -> Runtime:
+    return (GpuRuntime if device.type == "cuda" else StreamlinedRuntime)(read_detector(path), device)
 
 
 def load_fastest(source: ModelSource | None = None, *, runtime: str | None = None, device: str | None = None) -> Model:

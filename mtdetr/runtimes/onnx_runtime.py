@@ -40,8 +40,9 @@ class OnnxRuntime:
             raise UserError(f"The inputs or outputs of {path} have been changed. Run `mtdetr export` again.")
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # ONNX Runtime reads on a stream of its own, so torch's last step must be the one that blocks: the copy.
-        pixels = images.to(torch.uint8).contiguous().to(self._place)
+        pixels = images.to(self._place, torch.uint8).contiguous()
+        if pixels.is_cuda:  # ONNX Runtime reads on a stream of its own
+            torch.cuda.current_stream(self._place).synchronize()
         place = pixels.device.type, pixels.device.index or 0
         binding = self._session.io_binding()
         try:

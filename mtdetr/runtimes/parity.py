@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 import torch
 from PIL import Image
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from mtdetr.config import ImageConfig
@@ -117,6 +116,11 @@ def compare(candidate: Runtime, reference: Runtime, images: Tensor, precision: P
     expected = [torch.cat([output] * copies) for output in reference(images)]
     if not all(output.isfinite().all() for output in expected):
         raise UserError("The model's predictions are not finite numbers, even in torch. Train it again.")
+    return difference(found, expected, precision)
+
+
+def difference(found: Sequence[Tensor], expected: Sequence[Tensor], precision: Precision) -> Difference:
+    """Between two sets of outputs for one batch."""
     if not all(
         ours.shape == theirs.shape and ours.isfinite().all() for ours, theirs in zip(found, expected, strict=True)
     ):
@@ -127,6 +131,8 @@ def compare(candidate: Runtime, reference: Runtime, images: Tensor, precision: P
 
 def _matched_difference(found: Sequence[Tensor], expected: Sequence[Tensor], limits: Difference) -> Difference:
     """For one image. Queries are paired one to one, because top-k may put them in another order."""
+    from scipy.optimize import linear_sum_assignment  # on demand, because every command that loads a model imports this
+
     boxes = torch.cdist(found[0], expected[0], p=math.inf)
     scores = torch.cdist(found[1], expected[1], p=math.inf)
     # With the root, one query that has no partner does not pull a chain of good pairs apart.

@@ -12,7 +12,7 @@ import torch
 import urllib3
 from pydantic import ValidationError
 
-from mtdetr.data.images import ImageSource, path_of, read_image
+from mtdetr.data.images import ImageSource, name_of, path_of, read_image
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import ImageError, UserError
 from mtdetr.locations import Stamp, located
@@ -63,6 +63,9 @@ class RemoteModel(Model):
         self._server = self._parse(self._send("GET", "/model", None, RETRIES.new(connect=0, status=2)), Description)
         super().__init__(_Elsewhere(self._server.card, torch.device(self._server.device)), url)
 
+    def expect(self, images: int) -> None:
+        """The server has no use for that."""
+
     def stream(
         self, images: Iterable[ImageSource], batch_size: int | None = None
     ) -> Iterator[tuple[int, Result | ImageError]]:
@@ -71,7 +74,7 @@ class RemoteModel(Model):
         return enumerate(prefetch(self._label, images, ahead=at_once, waits=True))
 
     def _label(self, source: ImageSource) -> Result | ImageError:
-        failure = partial(ImageError, path_of(source) or f"given as {type(source).__name__}")
+        failure = partial(ImageError, name_of(source))
         try:
             file = self._contents(source)
         except ImageError as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mtdetr.errors import UserError
 from mtdetr.model.card import ModelCard
+from mtdetr.runtimes.lanes import GPU_LANES
 from mtdetr.runtimes.onnx_runtime import INPUT, OUTPUTS
 from mtdetr.runtimes.tensorrt_library import Library
 
@@ -28,6 +29,7 @@ class TensorRTRuntime:
     """
 
     name = "tensorrt"
+    lanes = GPU_LANES
 
     def __init__(self, library: Library, plan: bytes, card: ModelCard, device: torch.device) -> None:
         self.card, self._library = card, library
@@ -52,6 +54,7 @@ class TensorRTRuntime:
                 self._contexts[None] = self._new_context()
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))  # which may still be stacking the images
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return in_whole_batches(self._execute, images.to(self.device, torch.uint8), self.batch_size)
 

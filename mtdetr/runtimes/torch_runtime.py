@@ -1,4 +1,6 @@
-"""Runs a detector in torch."""
+"""Runs a detector in torch as it is, so its weights may go on changing. Other runtimes are held to this one."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -7,22 +9,26 @@ from mtdetr.devices import autocast
 from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Inference
 
+Outputs = tuple[Tensor, Tensor, Tensor]
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """A GPU computes in mixed fp16, which has three more bits than bf16, and a CPU in fp32."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
 
 class TorchRuntime:
     name = "torch"
 
     def __init__(self, detector: Detector, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        """By default a GPU computes in mixed fp16, which has three more bits than bf16, and a CPU in fp32."""
         self.card = detector.card
         self.device = device
-        self._dtype = dtype or (torch.float16 if device.type == "cuda" else torch.float32)
+        self._dtype = dtype or default_dtype(device)
         self._network = Inference(detector).to(device).eval()
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, images: Tensor) -> Outputs:
         try:
-            with torch.no_grad(), autocast(self.device, self._dtype):
-                boxes, probs, embedding = self._network(images.to(self.device))
-            return boxes.float().cpu(), probs.float().cpu(), embedding.float().cpu()
+            return self._predict(images)
         except torch.OutOfMemoryError:
             if len(images) == 1:
                 raise UserError(
@@ -31,3 +37,12 @@ class TorchRuntime:
         # Outside the handler, whose traceback holds on to the failed pass's tensors.
         boxes, probs, embedding = map(torch.cat, zip(*map(self, images.chunk(2)), strict=True))
         return boxes, probs, embedding
+
+    def _predict(self, images: Tensor) -> Outputs:
+        boxes, probs, embedding = self._forward(images.to(self.device))
+        return boxes.cpu(), probs.cpu(), embedding.cpu()
+
+    def _forward(self, images: Tensor, network: Callable[[Tensor], Outputs] | None = None) -> Outputs:
+        with torch.no_grad(), autocast(self.device, self._dtype):
+            boxes, probs, embedding = (self._network if network is None else network)(images)
+        return boxes.float(), probs.float(), embedding.float()

@@ -133,7 +133,7 @@ def test_ctrl_c_just_after_a_part_is_written_repeats_no_row(images, model, tmp_p
     monkeypatch.setattr(writer.PoolWriter, "_write", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         pseudolabel(images, model, tmp_path / "pool")
-    assert names(tmp_path / "pool") == ["00.png"]
+    assert names(tmp_path / "pool") == ["00.png", "01.png"]
 
 
 def test_another_model_or_keep_or_writer_is_refused(images, model, tmp_path):

@@ -45,7 +45,7 @@ def run(workdir, monkeypatch):
     monkeypatch.setattr(engines, "find_library", {"TensorRT": SimpleNamespace(version="11.4.0")}.get)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA L4")
     monkeypatch.setattr(loading, "choose_device", lambda name: torch.device(name or "cuda"))
-    monkeypatch.setattr(loading, "TorchRuntime", lambda detector, device: engines.TorchRuntime(detector, CPU))
+    monkeypatch.setattr(loading, "GpuRuntime", lambda detector, device: engines.TorchRuntime(detector, CPU))
     return trained_run(Path("runs/first"))
 
 

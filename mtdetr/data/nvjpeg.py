@@ -1,0 +1,126 @@
+"""Decodes ordinary JPEG files on a GPU's own decoder, and resizes them there. Every other file is left to Pillow."""
+
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mtdetr.config import ImageConfig
+from mtdetr.console import say
+from mtdetr.data.images import Size, opened, read_image
+from mtdetr.data.orientation import correction, turned
+from mtdetr.data.resizing import prepare, resize
+from mtdetr.errors import ImageError
+
+MAX_PIXELS = 2048 * 2048
+"""A larger photo would take much of the GPU's memory, and Pillow decodes it at a fraction of its size."""
+MAX_MEAN_DIFFERENCE = 3
+"""From Pillow, in grey levels. The two interpolate colour differently."""
+START_OF_IMAGE, START_OF_SCAN, END_OF_IMAGE = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+
+DECODING = threading.Lock()
+"""nvJPEG may wait for the whole GPU, which would spoil a CUDA graph that another thread is recording."""
+
+
+class Decoded(NamedTuple):
+    pixels: Tensor
+    """As `prepare` gives them, on the device."""
+    size: Size
+
+
+class _Jpeg(NamedTuple):
+    contents: bytes
+    turn: Image.Transpose | None
+
+
+def has_jpeg_engine(device: torch.device) -> bool:
+    """The A100, H100 and B200 families. Without one, nvJPEG is slower than Pillow on a few threads."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0), (10, 3))
+
+
+def _ordinary_jpeg(contents: bytes) -> _Jpeg | None:
+    """Baseline, in YCbCr or grey, and whole: nvJPEG would fill in the end of a file that is cut short."""
+    if not contents.startswith(START_OF_IMAGE) or contents.find(START_OF_SCAN, contents.rfind(END_OF_IMAGE) + 1) >= 0:
+        return None
+    try:
+        with opened(contents) as image:
+            channels = [channel[0] for channel in getattr(image, "layer", ())]
+            plain_colours = len(channels) == 1 or (channels == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1)
+            suits = plain_colours and "progressive" not in image.info and image.width * image.height <= MAX_PIXELS
+            return _Jpeg(contents, correction(image)) if suits else None
+    except ImageError:
+        return None
+
+
+class GpuDecoder:
+    """On a CPU it takes the same steps with torchvision's decoder, which is how the tests run it."""
+
+    def __init__(self, device: torch.device, config: ImageConfig) -> None:
+        self._config, self._backend = config, torch.get_device_module(device)
+        self._device = torch.empty(0, device=device).device  # with its index
+        self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else torch.cpu.Stream()
+        self._trusted: bool | None = None
+        # torchvision 0.29 deprecates its decoders. If they go, `_passes_check` leaves the work to Pillow.
+        warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
+
+    def __call__(self, files: Sequence[bytes]) -> list[Decoded | None]:
+        """None for each file that it can't decode. The pixels are complete, and any stream may read them."""
+        jpegs = {index: jpeg for index, file in enumerate(files) if (jpeg := _ordinary_jpeg(file))}
+        with DECODING, self._backend.stream(self._stream):
+            if jpegs and self._trusted is None:
+                self._trusted = self._passes_check(next(iter(jpegs.values())))
+            decoded = dict(zip(jpegs, self._decode_what_works([*jpegs.values()]), strict=True)) if self._trusted else {}
+            self._wait()
+        return [decoded.get(index) for index in range(len(files))]
+
+    def _passes_check(self, jpeg: _Jpeg) -> bool | None:
+        """None if this file can't tell."""
+        try:
+            expected = prepare(read_image(jpeg.contents), self._config)
+            error = (self._decode([jpeg])[0].pixels.cpu().float() - expected).abs().mean()
+        except ImageError:
+            return None
+        except (RuntimeError, ImportError) as problem:
+            say(f"Decoding on the CPU, because nvJPEG failed: {str(problem).partition(chr(10))[0][:200]}")
+            return False
+        if error > MAX_MEAN_DIFFERENCE:
+            say(f"Decoding on the CPU, because nvJPEG's pixels are off by {error:.1f} grey levels.")
+        return bool(error <= MAX_MEAN_DIFFERENCE)
+
+    def _decode_what_works(self, jpegs: list[_Jpeg]) -> list[Decoded | None]:
+        try:
+            return [*self._decode(jpegs)] if jpegs else []
+        except RuntimeError:  # One bad file fails them all.
+            if len(jpegs) == 1:
+                return [None]
+        return [decoded for jpeg in jpegs for decoded in self._decode_what_works([jpeg])]
+
+    def _decode(self, jpegs: list[_Jpeg]) -> list[Decoded]:
+        from torchvision.io import decode_jpeg
+
+        streams = [torch.from_numpy(np.frombuffer(jpeg.contents, np.uint8).copy()) for jpeg in jpegs]
+        # The engine writes out of turn, into memory that this stream has freed and may still be reading
+        # (pytorch/vision#9606). It is given no other stream's memory.
+        self._wait()
+        pictures = decode_jpeg(streams, "RGB", self._device)
+        alike: dict[Size, dict[int, Tensor]] = defaultdict(dict)
+        for index, (jpeg, stored) in enumerate(zip(jpegs, pictures, strict=True)):
+            upright = turned(stored, jpeg.turn)
+            alike[upright.shape[2], upright.shape[1]][index] = upright
+        decoded = {
+            index: Decoded(pixels, size)
+            for size, group in alike.items()
+            for index, pixels in zip(group, resize(torch.stack([*group.values()]), self._config), strict=True)
+        }
+        return [decoded[index] for index in range(len(jpegs))]
+
+    def _wait(self) -> None:
+        done = self._backend.Event()
+        done.record(self._stream)
+        done.synchronize()
