@@ -46,15 +46,20 @@ def import_nvrtc() -> ModuleType:
 def _load(variant: Variant, device: torch.device) -> cuda_kernels.Kernels:
     if variant.dtype not in cuda_kernels.DTYPES.values():
         raise UserError(f"On a GPU, deformable attention takes float32, float16 or bfloat16, not {variant.dtype}.")
+    kernels = cuda_kernels.Kernels(load(cuda_kernels.source(variant), device))
+    self_check.verify(kernels, variant, device)
+    return kernels
+
+
+def load(source: str, device: torch.device) -> cuda_kernels.Launch:
+    """What launches the kernels of any `source` on `device`, which must have an index."""
     major, minor = torch.cuda.get_device_capability(device)
     architecture = 10 * major + minor
     if architecture < OLDEST_ARCHITECTURE:
         raise UserError(
-            f"{device} has compute capability {major}.{minor}, and deformable attention needs 7.5 or newer. "
+            f"{device} has compute capability {major}.{minor}, and mtdetr's kernels need 7.5 or newer. "
             "Use a newer GPU, or the CPU."
         )
     nvrtc = import_nvrtc()
-    module = nvrtc.Module(nvrtc.cubin(cuda_kernels.source(variant), architecture), device.index)
-    kernels = cuda_kernels.Kernels(module.launch)
-    self_check.verify(kernels, variant, device)
-    return kernels
+    launch: cuda_kernels.Launch = nvrtc.Module(nvrtc.cubin(source, architecture), device.index).launch
+    return launch

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-STATUS = {1: "the arguments do not match the kernel's parameters", 2: "a warp diverged at a shuffle"}
+STATUS = {1: "the arguments do not match the kernel's parameters", 2: "threads diverged at a shuffle or barrier"}
 MARGIN = 1 << 14
 POISON = 0xFF  # NaN in every float format
 

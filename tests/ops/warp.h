@@ -1,5 +1,6 @@
 // Enough of CUDA to run a kernel's source on the host. A warp is 32 fibres that take turns, changing over at each
-// shuffle; warps and blocks run one after another, so atomics need no care.
+// shuffle. A block's warps run one after another, each as far as the next barrier, and so do blocks, so atomics
+// need no care.
 
 #include <ucontext.h>
 
@@ -14,6 +15,7 @@
 
 #define __device__
 #define __global__
+#define __shared__ static
 #define __launch_bounds__(...)
 #define __expf expf
 
@@ -23,7 +25,7 @@ using std::min;
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 static float2 make_float2(float x, float y) { return {x, y}; }
 static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
@@ -61,13 +63,14 @@ static unsigned multiply_add_pairs(unsigned left, unsigned right, unsigned total
 }  // namespace half
 
 namespace warp {
-constexpr int SIZE = 32;
+constexpr int SIZE = 32, MOST_THREADS = 1024;
 enum Status { OK, WRONG_ARGUMENTS, DIVERGED };
 
-static ucontext_t scheduler, fibres[SIZE];
-static char stacks[SIZE][1 << 17];
+static ucontext_t scheduler, fibres[MOST_THREADS];
+static char stacks[MOST_THREADS][1 << 17];
 static unsigned offers[2][SIZE];  // two sets, so that one lane's next offer cannot replace what another has yet to read
-static int turn, waiting;
+static int turn, waiting, at_barrier;
+static bool backwards;  // a missing barrier shows in one order of threads or the other
 static std::function<void()> body;
 
 template <typename T>
@@ -75,27 +78,40 @@ static T shuffle(T own, int source) {
   int lane = threadIdx.x % SIZE, set = turn % 2;
   offers[set][lane] = std::bit_cast<unsigned>(own);
   waiting++;
-  swapcontext(&fibres[lane], &scheduler);
+  swapcontext(&fibres[threadIdx.x], &scheduler);
   return std::bit_cast<T>(offers[set][source]);
 }
 
-static Status run(int first_thread) {
-  for (int lane = 0; lane < SIZE; lane++) {
-    getcontext(&fibres[lane]);
-    fibres[lane].uc_stack.ss_sp = stacks[lane];
-    fibres[lane].uc_stack.ss_size = sizeof(stacks[lane]);
-    fibres[lane].uc_link = &scheduler;
-    makecontext(&fibres[lane], [] { body(); }, 0);
-  }
+static int in_order(int index, int count) { return backwards ? count - 1 - index : index; }
+
+// Until its lanes have ended or come to a barrier.
+static Status run_warp(int first_thread) {
   for (turn = 0;; turn++) {
     waiting = 0;
     for (int lane = 0; lane < SIZE; lane++) {
-      threadIdx.x = first_thread + lane;
-      swapcontext(&scheduler, &fibres[lane]);
+      threadIdx.x = first_thread + in_order(lane, SIZE);
+      swapcontext(&scheduler, &fibres[threadIdx.x]);
     }
     if (waiting == 0) return OK;
     if (waiting < SIZE) return DIVERGED;  // some lanes left while others wait for them: undefined on a GPU
   }
+}
+
+static Status run_block() {
+  const int threads = blockDim.x;
+  for (int thread = 0; thread < threads; thread++) {
+    getcontext(&fibres[thread]);
+    fibres[thread].uc_stack.ss_sp = stacks[thread];
+    fibres[thread].uc_stack.ss_size = sizeof(stacks[thread]);
+    fibres[thread].uc_link = &scheduler;
+    makecontext(&fibres[thread], [] { body(); }, 0);
+  }
+  do {
+    at_barrier = 0;
+    for (int index = 0; index < threads / SIZE; index++)
+      if (Status status = run_warp(in_order(index, threads / SIZE) * SIZE)) return status;
+  } while (at_barrier == threads);
+  return at_barrier ? DIVERGED : OK;
 }
 
 // Runs blocks first_block to blocks - 1, after checking that the arguments are as many as the kernel's parameters and
@@ -105,16 +121,24 @@ static Status launch(void (*kernel)(Parameters...), int first_block, int blocks,
                      const int64_t* arguments, const bool* pointers) {
   const bool expected[] = {std::is_pointer_v<Parameters>...};
   if (count != sizeof...(Parameters) || !std::equal(pointers, pointers + count, expected)) return WRONG_ARGUMENTS;
+  if (threads % SIZE || threads > MOST_THREADS) return WRONG_ARGUMENTS;
+  blockDim.x = threads;
   body = [&] {
     [&]<size_t... I>(std::index_sequence<I...>) { kernel((Parameters)arguments[I]...); }
     (std::index_sequence_for<Parameters...>());
   };
   for (blockIdx.x = first_block; blockIdx.x < (unsigned)blocks; blockIdx.x++)
-    for (int first_thread = 0; first_thread < threads; first_thread += SIZE)
-      if (Status status = run(first_thread)) return status;
+    if (Status status = run_block()) return status;
   return OK;
 }
 }  // namespace warp
+
+extern "C" void run_backwards(bool backwards) { warp::backwards = backwards; }
+
+static void __syncthreads() {
+  warp::at_barrier++;
+  swapcontext(&warp::fibres[threadIdx.x], &warp::scheduler);
+}
 
 template <typename T>
 static T __shfl_sync(unsigned, T own, int lane, int width) {
