@@ -4,25 +4,28 @@ and several processes together see the batch that one would."""
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mtdetr.boxes import to_centres
 from mtdetr.config import Augmentation, Config
 from mtdetr.data.colour import distort
-from mtdetr.data.geometry import compose, random_flip, random_tiles, random_zoom, render
+from mtdetr.data.geometry import Tile, random_flip, random_tiles, random_zoom
 from mtdetr.data.images import Size
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.data.library import Library
+from mtdetr.data.painting import Painting, View, padded_size
 from mtdetr.data.resizing import input_size
 from mtdetr.data.targets import Placement, Targets
+from mtdetr.devices import sent
 
+CPU = torch.device("cpu")
 SIZE, WEAK_GEOMETRY, GEOMETRY, COLOUR = range(4)
 """A view's separate streams of random numbers."""
 
@@ -44,28 +47,27 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Images:
-    pixels: Tensor
-    """uint8 [B, 3, H, W], padded right and below."""
+    source: Painting | list[Tensor]
+    """Their pixels, or what a frozen backbone has made of those."""
     sizes: list[Size]
     """The width and height of each, without padding."""
     draw: Draw
     colours: Augmentation | None = None
     """Changes that are still to be made, on the device."""
-    maps: list[Tensor] | None = None
-    """What a frozen backbone makes of them, if that is known."""
 
-    @classmethod
-    def of(cls, views: Sequence[Image.Image], draw: Draw, colours: Augmentation | None = None) -> Self:
-        sizes = [view.size for view in views]
-        width, height = np.max(sizes, 0)
-        pixels = torch.zeros(len(views), 3, height, width, dtype=torch.uint8)
-        for slot, view, (width, height) in zip(pixels, views, sizes, strict=True):
-            slot[:, :height, :width] = torch.from_numpy(np.array(view)).permute(2, 0, 1)
-        return cls(pixels, sizes, draw, colours)
+    @property
+    def maps(self) -> list[Tensor] | None:
+        return None if isinstance(self.source, Painting) else self.source
+
+    @property
+    def pixels(self) -> Tensor:
+        """uint8 [B, 3, H, W], padded right and below."""
+        assert isinstance(self.source, Painting)
+        return self.source.pixels
 
     def shown(self, device: torch.device) -> Tensor:
         """The pixels that the network sees."""
-        pixels = self.pixels.to(device)
+        pixels = sent(self.pixels, device)
         if self.colours is None:
             return pixels
         return distort(pixels, self.sizes, self.colours, [self.draw.random(slot, COLOUR) for slot in self.draw.slots])
@@ -74,8 +76,8 @@ class Images:
         """[B, H, W], false on padding; None if there is no padding."""
         if len(set(self.sizes)) == 1:
             return None
-        widths, heights = torch.tensor(self.sizes, device=device).T[..., None, None]
-        rows, columns = (torch.arange(length, device=device) for length in self.pixels.shape[2:])
+        widths, heights = sent(torch.tensor(self.sizes), device).T[..., None, None]
+        columns, rows = (torch.arange(length, device=device) for length in padded_size(self.sizes))
         return (rows[:, None] < heights) & (columns < widths)
 
 
@@ -97,58 +99,77 @@ def _view_size(image: Image.Image, config: Config, random: np.random.Generator) 
 
 
 def _augmented(
-    picture: Callable[[int], tuple[Image.Image, Size]], draw: Draw, settings: Augmentation, flip: float
-) -> tuple[Images, Placement, list[int]]:
+    size_at: Callable[[int], Size], draw: Draw, settings: Augmentation, flip: float
+) -> tuple[list[View], list[int]]:
     """The views, and the slots of the pictures that they show. A mosaic borrows those of the next slots."""
-    views, placed = [], []
+    views = []
     row_of: dict[int, int] = {}
 
     def size_after(slot: int, offset: int) -> Size:
-        return picture((slot + offset) % draw.size)[1]
+        return size_at((slot + offset) % draw.size)
 
     for slot in draw.slots:
         tiles = random_tiles(settings, flip, partial(size_after, slot), draw.random(slot, GEOMETRY))
-        shown = [(slot + offset) % draw.size for offset in range(len(tiles))]
-        views.append(compose([picture(source)[0] for source in shown], tiles, size_after(slot, 0)))
-        rows = [row_of.setdefault(source, len(row_of)) for source in shown]
-        placed.append([torch.tensor(np.array(column)) for column in (rows, *zip(*tiles, strict=True))])
-    sources, matrices, windows = (pad_sequence(list(column), batch_first=True) for column in zip(*placed, strict=True))
-    return Images.of(views, draw, settings), Placement(sources, matrices.float(), windows.float()), list(row_of)
+        rows = [row_of.setdefault((slot + offset) % draw.size, len(row_of)) for offset in range(len(tiles))]
+        views.append(View(size_at(slot), tiles, rows))
+    return views, list(row_of)
+
+
+def _padded(rows: Sequence[ArrayLike], dtype: type) -> Tensor:
+    """`pad_sequence` in numpy. Each torch call in a loader's thread makes the training thread wait for the GIL."""
+    arrays = [np.asarray(row) for row in rows]
+    padded: NDArray[Any] = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), dtype)
+    for slot, array in zip(padded, arrays, strict=True):
+        slot[: len(array)] = array
+    return torch.from_numpy(padded)
+
+
+def _placement(views: Sequence[View]) -> Placement:
+    return Placement(
+        _padded([view.shown for view in views], np.int64),
+        _padded([[tile.matrix for tile in view.tiles] for view in views], np.float32),
+        _padded([[tile.window for tile in view.tiles] for view in views], np.float32),
+    )
 
 
 def _targets(examples: Sequence[Example], classes: int) -> Targets:
-    boxes, probs = [], []
-    for example in examples:
-        corners = torch.from_numpy(example.boxes[~example.crowd]) / torch.tensor([example.width, example.height] * 2)
-        boxes.append(to_centres(corners))
-        probs.append(F.one_hot(torch.from_numpy(example.labels[~example.crowd]), classes + 1).float())
-    padded = pad_sequence(probs, batch_first=True)
-    return Targets(pad_sequence(boxes, batch_first=True), padded, padded.any(-1))
+    corners = _padded([example.boxes[~example.crowd] for example in examples], np.float32)
+    labels = _padded([example.labels[~example.crowd] for example in examples], np.int64)
+    present = _padded([np.ones((~example.crowd).sum()) for example in examples], np.bool_)
+    sizes = torch.tensor([[[example.width, example.height] * 2] for example in examples])
+    return Targets(to_centres(corners / sizes), F.one_hot(labels, classes + 1).float() * present[..., None], present)
 
 
-def labelled_batch(labels: LabelSet, library: Library, draw: Draw, config: Config) -> LabelledBatch:
-    examples = {}
+def labelled_batch(
+    labels: LabelSet, library: Library, draw: Draw, config: Config, device: torch.device = CPU
+) -> LabelledBatch:
+    drawn = cache(lambda slot: library.draw(draw.image_number(slot)))
+    size_at = cache(lambda slot: _view_size(drawn(slot)[1], config, draw.random(slot, SIZE)))
+    views, slots = _augmented(size_at, draw, config.views.labelled, config.views.flip)
+    indices, pictures = zip(*map(drawn, slots), strict=True)
+    painting = Painting(pictures, views, device)
+    targets = _targets([labels.examples[index] for index in indices], len(labels.classes))
+    return LabelledBatch(
+        Images(painting, painting.sizes, draw, config.views.labelled), targets.placed(_placement(views)).trimmed()
+    )
 
-    @cache
-    def picture(slot: int) -> tuple[Image.Image, Size]:
-        index, image = library.draw(draw.image_number(slot))
-        examples[slot] = labels.examples[index]
-        return image, _view_size(image, config, draw.random(slot, SIZE))
 
-    images, placement, slots = _augmented(picture, draw, config.views.labelled, config.views.flip)
-    targets = _targets([examples[slot] for slot in slots], len(labels.classes))
-    return LabelledBatch(images, targets.placed(placement).trimmed())
-
-
-def unlabelled_batch(library: Library, draw: Draw, config: Config) -> UnlabelledBatch:
+def unlabelled_batch(library: Library, draw: Draw, config: Config, device: torch.device = CPU) -> UnlabelledBatch:
     """Strong views are made from the weak ones, so that the student sees nothing that the teacher has not."""
-    views = config.views
+    settings = config.views
+    picture = cache(lambda slot: library.draw(draw.image_number(slot))[1])
+    size_at = cache(lambda slot: _view_size(picture(slot), config, draw.random(slot, SIZE)))
 
-    @cache
-    def weak(slot: int) -> tuple[Image.Image, Size]:
-        _, image = library.draw(draw.image_number(slot))
-        size, random = _view_size(image, config, draw.random(slot, SIZE)), draw.random(slot, WEAK_GEOMETRY)
-        return render(image, random_zoom(views.weak_zoom, random) @ random_flip(views.flip, random), size), size
+    def weak_view(row: int, slot: int) -> View:
+        random = draw.random(slot, WEAK_GEOMETRY)
+        matrix = random_zoom(settings.weak_zoom, random) @ random_flip(settings.flip, random)
+        return View(size_at(slot), [Tile(matrix)], [row])
 
-    strong, placement, slots = _augmented(weak, draw, views.strong, views.flip)
-    return UnlabelledBatch(Images.of([weak(slot)[0] for slot in slots], draw._replace(slots=slots)), strong, placement)
+    views, slots = _augmented(size_at, draw, settings.strong, settings.flip)
+    weak = Painting(list(map(picture, slots)), [weak_view(row, slot) for row, slot in enumerate(slots)], device)
+    strong = Painting(weak, views, device)
+    return UnlabelledBatch(
+        Images(weak, weak.sizes, draw._replace(slots=slots)),
+        Images(strong, strong.sizes, draw, settings.strong),
+        _placement(views),
+    )

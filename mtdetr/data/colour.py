@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mtdetr.config import Augmentation
+from mtdetr.devices import sent
 
 RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 JITTER, HUE_JITTER = 0.4, 0.1
@@ -16,6 +18,10 @@ BLUR_SIGMA, BLUR_RADIUS = (0.1, 2.0), 6
 CUTOUT_CHANCES, CUTOUT_AREA = (0.7, 0.5, 0.3), (0.02, 0.2)
 
 Randoms = Sequence[np.random.Generator]
+
+
+def _beside(images: Tensor, numbers: ArrayLike) -> Tensor:
+    return sent(torch.from_numpy(np.array(numbers, np.float32)), images.device)
 
 
 def _colour_change(settings: Augmentation, random: np.random.Generator) -> list[float]:
@@ -32,9 +38,9 @@ def _colour_change(settings: Augmentation, random: np.random.Generator) -> list[
 
 
 def _recolour(images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, randoms: Randoms) -> Tensor:
-    changes = images.new_tensor([_colour_change(settings, random) for random in randoms])
+    changes = _beside(images, [_colour_change(settings, random) for random in randoms])
     # Padding is zero, so the sum is that of the image alone.
-    grey = images.sum((2, 3)) @ images.new_tensor(RGB_TO_YIQ[0]) / images.new_tensor([w * h for w, h in sizes])
+    grey = images.sum((2, 3)) @ _beside(images, RGB_TO_YIQ[0]) / _beside(images, [w * h for w, h in sizes])
     changed = torch.baddbmm((changes[:, 9] * grey)[:, None, None], changes[:, :9].reshape(-1, 3, 3), images.flatten(2))
     return changed.clamp_(0, 255).view_as(images)
 
@@ -43,13 +49,14 @@ def _blur(images: Tensor, probability: float, randoms: Randoms) -> None:
     chosen = [index for index, random in enumerate(randoms) if random.random() < probability]
     if not chosen:
         return
-    sigmas = images.new_tensor(np.repeat([randoms[index].uniform(*BLUR_SIGMA) for index in chosen], 3))
+    sigmas = _beside(images, np.repeat([randoms[index].uniform(*BLUR_SIGMA) for index in chosen], 3))
     taps = torch.arange(-BLUR_RADIUS, BLUR_RADIUS + 1, device=images.device)
     kernels = torch.softmax(-0.5 * (taps / sigmas[:, None]) ** 2, -1)
-    planes = F.pad(images[chosen].flatten(0, 1)[None], (BLUR_RADIUS,) * 4, mode="replicate")
+    rows = sent(torch.tensor(chosen), images.device)
+    planes = F.pad(images[rows].flatten(0, 1)[None], (BLUR_RADIUS,) * 4, mode="replicate")
     planes = F.conv2d(planes, kernels[:, None, None, :], groups=len(kernels))
     planes = F.conv2d(planes, kernels[:, None, :, None], groups=len(kernels))
-    images[chosen] = planes[0].unflatten(0, (-1, 3))
+    images.index_copy_(0, rows, planes[0].unflatten(0, (-1, 3)))
 
 
 def _cut_out(image: Tensor, size: tuple[int, int], random: np.random.Generator) -> None:
@@ -58,12 +65,12 @@ def _cut_out(image: Tensor, size: tuple[int, int], random: np.random.Generator) 
             share, aspect = random.uniform(*CUTOUT_AREA), 3 ** random.uniform(-1, 1)
             width, height = int(size[0] * math.sqrt(share * aspect)), int(size[1] * math.sqrt(share / aspect))
             x, y = random.integers(size[0] - width + 1), random.integers(size[1] - height + 1)
-            image[:, y : y + height, x : x + width] = random.uniform(0, 255)
+            image[:, y : y + height, x : x + width].fill_(random.uniform(0, 255))
 
 
 def distort(images: Tensor, sizes: list[tuple[int, int]], settings: Augmentation, randoms: Randoms) -> Tensor:
     """uint8 [B, 3, H, W], of which `sizes` (width, height) are image and the rest zeros -> float in 0..255."""
-    images = _recolour(images.float().contiguous(), sizes, settings, randoms)
+    images = _recolour(images.contiguous().float(), sizes, settings, randoms)
     _blur(images, settings.blur, randoms)
     if settings.cutout:
         for image, size, random in zip(images, sizes, randoms, strict=True):

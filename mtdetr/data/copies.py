@@ -6,13 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from mtdetr.data.images import ImageSource, read_reduced
+
 SIDE = 32
+DECODED_SIDE = 8 * SIDE
 MEAN_TOLERANCE = 2
 PIXEL_TOLERANCE = 10
 
 
 def thumbnail(image: Image.Image) -> NDArray[np.int16]:
     return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.int16).ravel()
+
+
+def read_thumbnail(source: ImageSource) -> NDArray[np.int16]:
+    return thumbnail(read_reduced(source, lambda width, height: (DECODED_SIDE, DECODED_SIDE))[0])
 
 
 class Lookalikes:

@@ -29,6 +29,15 @@ class Tile(NamedTuple):
     """The corners of the part of the view that it fills."""
 
 
+class Rendering(NamedTuple):
+    """A tile, in pixels."""
+
+    resized: tuple[int, int]
+    inverse: list[float]
+    """2x3, flat: from the window to the resized picture."""
+    window: tuple[int, int, int, int]
+
+
 def _shift(x: float, y: float) -> Matrix:
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], np.float64)
 
@@ -83,21 +92,24 @@ def random_tiles(
     return tiles
 
 
-def render(image: Image.Image, matrix: Matrix, size: tuple[int, int]) -> Image.Image:
-    to_pixels = _scale(*size) @ matrix
-    # Resizing antialiases and warping doesn't, so resize first, to the scale that the warp will show.
+def rendering(tile: Tile, size: tuple[int, int]) -> Rendering:
+    """Resizing antialiases and warping doesn't, so a picture is first resized to the scale that the warp will show."""
+    left, top, right, bottom = (round(corner * side) for corner, side in zip(tile.window, size * 2, strict=True))
+    to_pixels = _scale(*size) @ _shift(-tile.window[0], -tile.window[1]) @ tile.matrix
     width, height = (max(1, round(length)) for length in np.linalg.norm(to_pixels[:2, :2], axis=0))
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
     inverse = (_scale(width, height) @ np.linalg.inv(to_pixels))[:2].ravel().tolist()
-    return resized.transform(size, Image.Transform.AFFINE, inverse, Image.Resampling.BILINEAR, fillcolor=FILL)
+    return Rendering((width, height), inverse, (left, top, right, bottom))
 
 
 def compose(pictures: Sequence[Image.Image], tiles: Sequence[Tile], size: tuple[int, int]) -> Image.Image:
-    view = Image.new("RGB", size)
-    for picture, (matrix, window) in zip(pictures, tiles, strict=True):
-        left, top, right, bottom = (round(corner * side) for corner, side in zip(window, size * 2, strict=True))
-        view_to_tile = _scale(size[0] / (right - left), size[1] / (bottom - top)) @ _shift(-window[0], -window[1])
-        view.paste(render(picture, view_to_tile @ matrix, (right - left, bottom - top)), (left, top))
+    view, smooth = Image.new("RGB", size), Image.Resampling.BILINEAR
+    for picture, tile in zip(pictures, tiles, strict=True):
+        resized, inverse, (left, top, right, bottom) = rendering(tile, size)
+        window = right - left, bottom - top
+        warped = picture.resize(resized, smooth).transform(
+            window, Image.Transform.AFFINE, inverse, smooth, fillcolor=FILL
+        )
+        view.paste(warped, (left, top))
     return view
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mtdetr.data.geometry import move_boxes
+from mtdetr.devices import sent
 
 
 class Placement(NamedTuple):
@@ -30,7 +31,7 @@ class Targets(NamedTuple):
     """[B, T]: false on padding."""
 
     def to(self, device: torch.device) -> "Targets":
-        return Targets(*(tensor.to(device) for tensor in self))
+        return Targets(*(sent(tensor, device) for tensor in self))
 
     def rows(self, part: slice) -> "Targets":
         return Targets(*(tensor[part] for tensor in self))
@@ -53,13 +54,23 @@ class Targets(NamedTuple):
 
     def placed(self, placement: Placement) -> "Targets":
         """From pictures into the views that show them. A box that leaves its tile is no longer present."""
-        sources, matrices, windows = (tensor.to(self.boxes.device) for tensor in placement)
+        sources, matrices, windows = (sent(tensor, self.boxes.device) for tensor in placement)
         boxes, visible = move_boxes(self.boxes[sources], matrices, windows)
         return Targets(
             *(tensor.flatten(1, 2) for tensor in (boxes, self.probs[sources], self.present[sources] & visible))
         )
 
+    def likeliest(self, count: int) -> "Targets":
+        """The `count` of each image that are likeliest to be objects, with padding last."""
+        return self.take(self.probs[..., -1].masked_fill(~self.present, 2).argsort(dim=1, stable=True)[:, :count])
+
     def trimmed(self, most: int | None = None) -> "Targets":
-        """With the least padding, and if there are over `most` in an image, those likeliest to be objects."""
-        order = self.probs[..., -1].masked_fill(~self.present, 2).argsort(dim=1, stable=True)
-        return self.take(order[:, : int(self.present.sum(1).max())][:, :most])
+        """With the least padding, and no more than `most`. On a GPU this waits for it."""
+        count = int(self.present.sum(1).max())
+        return self.likeliest(count if most is None else min(count, most))
+
+    def padded(self, multiple: int) -> "Targets":
+        """With T a multiple of `multiple`, and not 0."""
+        images, count = self.present.shape
+        more = -count % multiple if count else multiple
+        return Targets(*(torch.cat([tensor, tensor.new_zeros(images, more, *tensor.shape[2:])], 1) for tensor in self))

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtdetr.data.batches import Draw, LabelledBatch, UnlabelledBatch, labelled_batch, unlabelled_batch
-from mtdetr.data.copies import Lookalikes, thumbnail
-from mtdetr.data.images import read_image
-from mtdetr.data.library import Library
+from mtdetr.data.copies import Lookalikes, read_thumbnail
+from mtdetr.data.library import DETAIL, Library
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import ImageError
 from mtdetr.training.learner import Learner, Step
@@ -25,11 +24,13 @@ Batches = tuple[LabelledBatch, UnlabelledBatch | None]
 LONGEST_WINDOW = 48
 KEPT_PIXELS = 120_000_000
 """About 2 GB of a small ViT's features."""
+WAITING_BYTES, FEWEST_WAITING = 4 << 30, 4
+"""Of pictures that are ready for a GPU, if they are as large as a library keeps them; and of batches."""
 
 
 def _thumbnail(path: Path) -> NDArray[np.int16] | None:
     with suppress(ImageError):  # evaluation names it
-        return thumbnail(read_image(path))
+        return read_thumbnail(path)
     return None
 
 
@@ -59,8 +60,8 @@ def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, fir
             Draw(number, size, learner.team.share(size), (config.seed, index, 3 + branch))
             for branch, size in enumerate(sizes)
         )
-        pair = unlabelled_batch(unlabelled, unlabelled_draw, config) if both else None
-        return labelled_batch(data.labelled, labelled, labelled_draw, config), pair
+        pair = unlabelled_batch(unlabelled, unlabelled_draw, config, learner.device) if both else None
+        return labelled_batch(data.labelled, labelled, labelled_draw, config, learner.device), pair
 
     def make_encoded(number: int) -> Batches:
         batch, pair = make(number)
@@ -69,13 +70,15 @@ def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, fir
         return batch._replace(images=learner.encoded(batch.images)), pair
 
     batches: Iterator[Batches]
+    area = config.image.size * (config.image.max_size or config.image.size)
     if schedule.uses > 1:
-        pixels = (sizes[0] + 2 * sizes[1]) * config.image.size * (config.image.max_size or config.image.size)
+        pixels = (sizes[0] + 2 * sizes[1]) * area
         batches = reused(make_encoded, first, schedule.uses, min(LONGEST_WINDOW, KEPT_PIXELS // pixels))
     elif learner.device.type == "cpu":
         # Another thread would only take a core from the network, whose threads then wait for each other.
         batches = map(make, count(first))
     else:
-        batches = prefetch(make, count(first), MAX_THREADS)
+        affordable = WAITING_BYTES * learner.team.size // (3 * DETAIL**2 * area * sum(sizes))
+        batches = prefetch(make, count(first), min(max(affordable, FEWEST_WAITING), MAX_THREADS))
     for step, made in enumerate(batches, first):
         yield Step(*made, int(np.random.default_rng([config.seed, index, 0, step]).integers(2**62)))

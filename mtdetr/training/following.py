@@ -31,6 +31,7 @@ class Rates(NamedTuple):
 
     learning: float
     keep: float
+    compiled: bool
 
 
 def follow(team: Team) -> Any:

@@ -1,4 +1,7 @@
-"""One training step: Eq. 1, an optimiser step, and the teacher's update."""
+"""One training step: Eq. 1, an optimiser step, and the teacher's update.
+
+Nothing here reads a number from a GPU, so the host queues one step while the GPU is still working on the last.
+"""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -12,9 +15,11 @@ from mtdetr.config import Config, LossConfig
 from mtdetr.console import say
 from mtdetr.data.batches import Images, LabelledBatch, UnlabelledBatch
 from mtdetr.data.targets import Targets
-from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory
+from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory, sent
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
+from mtdetr.training.compiling import Compiler
+from mtdetr.training.figures import Figures
 from mtdetr.training.hints import Hints, draw_hints
 from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
 from mtdetr.training.optimizer import create_optimizer
@@ -22,10 +27,13 @@ from mtdetr.training.teacher import pseudo_labels, update_teacher, without_backg
 from mtdetr.training.team import StepError, Team
 
 Done = TypeVar("Done")
+Loss = Callable[[Output, Targets, LossConfig], Tensor]
 
 CPU_MEMORY = 8 << 30
 BYTES_PER_PIXEL = 3000
 """What the paper's model needs to train in 16 bits. It is only the first guess at how many images fit."""
+TARGET_STEP = 16
+"""Where shapes must be few, labels are padded to a multiple of this."""
 
 
 class Step(NamedTuple):
@@ -40,17 +48,25 @@ class Branch(NamedTuple):
     images: Images
     targets: Targets
     hints: Hints | None
-    loss: Callable[[Output, Targets, LossConfig], Tensor]
+    loss: Loss
     weight: float
-    divisor: Tensor
-    """What the loss is divided by, over all processes."""
-    hint_divisor: Tensor
+    divisors: Tensor
+    """[2]: what the loss and the hints' loss are divided by, over all processes."""
     gains: Tensor | None = None
     """[B, channels]: dropout on the backbone's features."""
 
 
 def _rows(tensor: Tensor | None, part: slice) -> Tensor | None:
     return None if tensor is None else tensor[part]
+
+
+def _branch_loss(
+    loss: Loss, output: Output, targets: Targets, hinted: Targets | None, divisors: Tensor, weights: LossConfig
+) -> Tensor:
+    value = loss(output, targets, weights) / divisors[0]
+    if hinted is None or output.hinted is None:
+        return value
+    return value + hint_loss(output.hinted, hinted, weights) / divisors[1]
 
 
 class Learner:
@@ -66,6 +82,12 @@ class Learner:
         # Frozen weights are shared, not copied.
         frozen = {id(weight): weight for weight in self.student.parameters() if not weight.requires_grad}
         self.teacher = deepcopy(self.student, frozen).requires_grad_(False).eval()
+        if device.type == "cuda":
+            # The encoder's activations would be most of the memory. The last layer's are needed again at once.
+            self.student.recomputed_layers = max(0, config.model.encoder_layers - 1)
+        self.compiler = Compiler()
+        if config.compile == "on":
+            self.compiler.start()
         self.student_weights: dict[str, Tensor] = {
             name: weight for name, weight in self.student.named_parameters() if weight.requires_grad
         }
@@ -81,13 +103,18 @@ class Learner:
         pixels = config.image.size * (config.image.max_size or config.image.size)
         self.images_per_pass = max(1, 2 * memory // (self.dtype.itemsize * BYTES_PER_PIXEL * pixels))
 
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether targets are padded. A CPU is quicker without, unless each new shape would be compiled."""
+        return self.device.type != "cpu" or self.compiler.active
+
     @torch.no_grad()
     def restart_from(self, weights: dict[str, Tensor]) -> None:
         """Student and teacher both become `weights`, and the optimiser forgets."""
         for name, weight in weights.items():
             self.student_weights[name].copy_(weight)
             self.teacher_weights[name].copy_(weight)
-        self.optimizer.state.clear()
+        self.optimizer = create_optimizer(self.student, self.config.optimizer)
 
     @torch.no_grad()
     def encoded(self, images: Images) -> Images:
@@ -99,10 +126,15 @@ class Learner:
                 parts = [self.student.features(pixels[part], _rows(mask, part)) for part in self._parts(images)]
             return [torch.cat(level).bfloat16() for level in zip(*parts, strict=True)]
 
-        return replace(images, maps=self._within_memory(encode, images))
+        return replace(images, source=self._persevering(encode, images))
 
-    def step(self, step: Step, learning_rate: float, keep_rate: float) -> dict[str, float]:
-        """A step whose gradient isn't finite changes nothing, and reports that norm."""
+    def step(self, step: Step, learning_rate: float, keep_rate: float, compiled: bool = False) -> Figures:
+        """A gradient that isn't finite changes neither the student nor the optimiser, and its norm says so.
+
+        Once a step is `compiled`, so are all that follow.
+        """
+        if compiled:
+            self.compiler.start()
         config, team = self.config, self.team
         noise = torch.Generator().manual_seed(step.seed)
         branches = [self._labelled_branch(step.labelled, noise)]
@@ -110,39 +142,44 @@ class Learner:
         if step.unlabelled is not None:
             branches.append(self._unlabelled_branch(step.unlabelled, noise))
             figures["pseudo_objects"] = branches[1].targets.objects().sum() / config.schedule.unlabeled_batch
-        losses = self._within_memory(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
+        losses = self._persevering(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
         figures |= zip(("supervised_loss", "unlabeled_loss"), losses, strict=False)
         totals = team.total(torch.stack(list(figures.values())))
         team.total(self._gradient)
+        norm = self._descend(learning_rate)
+        update_teacher(list(self.teacher_weights.values()), list(self.student_weights.values()), keep_rate)
+        return Figures([*figures, "gradient_norm"], torch.cat([totals, norm[None]]))
 
+    def _descend(self, learning_rate: float) -> Tensor:
+        """Returns the gradient's norm. Not by `scaler.step`, which waits for the GPU with all but fused optimisers."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["share"]
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.student_weights.values(), config.optimizer.clip, foreach=True)
-        if norm.isfinite():
-            self.scaler.step(self.optimizer)
-            update_teacher(list(self.teacher_weights.values()), list(self.student_weights.values()), keep_rate)
+        norm = torch.nn.utils.clip_grad_norm_(self.student_weights.values(), self.config.optimizer.clip, foreach=True)
+        self._gradient.nan_to_num_(0, 0, 0)
+        self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        self.optimizer.step()
         self.scaler.update()
-        return dict(zip(figures, totals.tolist(), strict=True)) | {"gradient_norm": float(norm)}
+        return norm
 
     def _labelled_branch(self, batch: LabelledBatch, noise: torch.Generator) -> Branch:
-        targets = batch.targets.to(self.device)
+        targets = (batch.targets.padded(TARGET_STEP) if self.fixed_shapes else batch.targets).to(self.device)
         hints = self._hints(batch.images, targets, noise)
-        count, hint_count = self._counts(targets.present, hints)
-        return Branch(batch.images, targets, hints, supervised_loss, 1, count.clamp(min=1), hint_count)
+        return Branch(batch.images, targets, hints, supervised_loss, 1, self._divisors(targets.present, hints, 1))
 
     def _unlabelled_branch(self, batch: UnlabelledBatch, noise: torch.Generator) -> Branch:
         config = self.config
-        predictions = self._within_memory(lambda: self._teacher_answer(batch.weak), batch.weak)
+        predictions = self._persevering(lambda: self._teacher_answer(batch.weak), batch.weak)
         targets = pseudo_labels(predictions, config.teacher).placed(batch.weak_to_strong)
         raw = config.loss.pseudo == "cross_entropy" and config.teacher.threshold is None
-        targets = (targets if raw else without_background(targets)).trimmed(config.model.queries)
+        targets, most = targets if raw else without_background(targets), config.model.queries
+        targets = targets.likeliest(most) if self.fixed_shapes else targets.trimmed(most)
         hints = self._hints(batch.strong, targets, noise)
-        count, hint_count = self._counts(targets.present if raw else targets.objects(), hints)
-        loss, count = unsupervised_loss if raw else supervised_loss, count.clamp(min=batch.strong.draw.size)
+        divisors = self._divisors(targets.present if raw else targets.objects(), hints, batch.strong.draw.size)
         hidden, channels = config.views.hidden_features, sum(self.student.backbone.channels)
         gains = (self._noise(batch.strong, noise, channels) >= hidden) / (1 - hidden) if hidden else None
-        return Branch(batch.strong, targets, hints, loss, config.loss.unlabeled, count, hint_count, gains)
+        loss = unsupervised_loss if raw else supervised_loss
+        return Branch(batch.strong, targets, hints, loss, config.loss.unlabeled, divisors, gains)
 
     @torch.no_grad()
     def _teacher_answer(self, images: Images) -> Predictions:
@@ -155,12 +192,12 @@ class Learner:
 
     def _noise(self, images: Images, noise: torch.Generator, *shape: int) -> Tensor:
         """Drawn for the whole batch, so that an image's own doesn't depend on the number of processes."""
-        return torch.rand(images.draw.size, *shape, generator=noise)[list(images.draw.slots)].to(self.device)
+        return sent(torch.rand(images.draw.size, *shape, generator=noise)[list(images.draw.slots)], self.device)
 
-    def _counts(self, counted: Tensor, hints: Hints | None) -> tuple[Tensor, Tensor]:
+    def _divisors(self, counted: Tensor, hints: Hints | None, least: int) -> Tensor:
         hinted = counted[:0] if hints is None else hints.targets.present
         count, hint_count = self.team.total(torch.stack([counted.sum(), hinted.sum()]))
-        return count, hint_count.clamp(min=1)
+        return torch.stack([count.clamp(min=least), hint_count.clamp(min=1)])
 
     def _backward(self, branches: list[Branch], seed: int) -> list[Tensor]:
         """Eq. 1, with each branch divided by its number of targets. Returns the loss of each."""
@@ -171,9 +208,8 @@ class Learner:
     def _learn(self, branch: Branch) -> Iterator[Tensor]:
         weights, hints = self.config.loss, branch.hints
         for part, output in self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains):
-            value = branch.loss(output, branch.targets.rows(part), weights) / branch.divisor
-            if hints is not None and output.hinted is not None:
-                value = value + hint_loss(output.hinted, hints.targets.rows(part), weights) / branch.hint_divisor
+            targets, hinted = branch.targets.rows(part), hints.targets.rows(part) if hints else None
+            value = self.compiler.run(_branch_loss, branch.loss, output, targets, hinted, branch.divisors, weights)
             self.scaler.scale(branch.weight * value).backward()
             yield branch.weight * value.detach()
 
@@ -185,18 +221,30 @@ class Learner:
         for part in self._parts(images):
             tensors, mask = [tensor[part].float() for tensor in inputs], _rows(whole_mask, part)
             with autocast(self.device, self.dtype):
-                maps = tensors if images.maps else detector.features(tensors[0], mask)
+                maps = tensors if images.maps else self._features(detector, tensors[0], mask)
                 if gains is not None:
                     split = gains[part, :, None, None].split(detector.backbone.channels, 1)
                     maps = [features * gain for features, gain in zip(maps, split, strict=True)]
-                output = detector.detect(maps, mask, _rows(hints, part))
+                self._allow_for_scaling([*maps, mask])
+                output = self.compiler.run(Detector.detect, detector, maps, mask, _rows(hints, part))
             yield part, output
+
+    def _features(self, detector: Detector, pixels: Tensor, mask: Tensor | None) -> list[Tensor]:
+        if pixels.is_cuda:  # cuDNN's fast layout, which each convolution then passes on to the next
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
+        self._allow_for_scaling([pixels, mask])
+        return self.compiler.run(Detector.features, detector, pixels, mask)
+
+    def _allow_for_scaling(self, tensors: list[Tensor | None]) -> None:
+        if self.config.image.max_size is not None and self.config.views.smallest < 1:
+            self.compiler.expect_any_size(tensors)
 
     def _parts(self, images: Images) -> list[slice]:
         size = self.images_per_pass
         return [slice(start, start + size) for start in range(0, len(images.sizes), size)]
 
-    def _within_memory(self, work: Callable[[], Done], images: Images) -> Done:
+    def _persevering(self, work: Callable[[], Done], images: Images) -> Done:
+        """Tries `work` again in smaller passes after running out of memory, or uncompiled after any other error."""
         while True:
             try:
                 return work()
@@ -205,3 +253,7 @@ class Learner:
                     raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
                 self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
                 say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")
+            except Exception as error:  # the compiler raises its own errors, Triton's and the C compiler's
+                if not self.compiler.active:
+                    raise
+                self.compiler.abandon(error)

@@ -1,9 +1,12 @@
 """Runs the stages: steps, evaluations and saves."""
 
 import math
+from collections import deque
 from contextlib import closing
 from dataclasses import replace
+from statistics import median
 from time import monotonic
+from typing import NamedTuple
 
 from mtdetr.console import progress, say
 from mtdetr.data.library import NoUsableImageError
@@ -12,13 +15,15 @@ from mtdetr.errors import UserError
 from mtdetr.files import write_text
 from mtdetr.interrupts import stop_requests
 from mtdetr.runs import RunFolder
+from mtdetr.training.compiling import compiling_pays
 from mtdetr.training.feed import feed
+from mtdetr.training.figures import Figures
 from mtdetr.training.following import Briefing, Rates
 from mtdetr.training.keeper import Keeper
 from mtdetr.training.learner import Learner, Step
 from mtdetr.training.metrics import MetricsLog
 from mtdetr.training.optimizer import learning_rate
-from mtdetr.training.record import Record
+from mtdetr.training.record import Record, StageName
 from mtdetr.training.selection import TrainingData
 from mtdetr.training.stages import Stage, plan_stages
 from mtdetr.training.state import State, Weights
@@ -26,10 +31,20 @@ from mtdetr.training.teacher import cosine_keep_rate, starting_keep_rate
 
 STEPS_BETWEEN_LOGS = 10
 SECONDS_BETWEEN_SAVES = 60
+TIMED_STEPS = 30
 MAX_FAILED_STEPS = 30
 """fp16 needs up to 16 to find its loss scale."""
 EVALUATION_SHARE, LONGEST_EVALUATION = 0.05, 0.15
 """As shares of a run's time: past the first, only the ends of stages are scored; none may take over the second."""
+
+
+class Taken(NamedTuple):
+    """A step whose figures have not been read."""
+
+    number: int
+    stage: StageName
+    rates: Rates
+    figures: Figures
 
 
 class Loop:
@@ -42,6 +57,9 @@ class Loop:
         self.stages = plan_stages(self.config, data)
         self._origin = started - record.seconds
         self._saved = monotonic()
+        self._unread: deque[Taken] = deque()
+        self._loss = math.nan
+        self._durations: deque[float] = deque(maxlen=TIMED_STEPS)
 
     def finish(self) -> None:
         record = self.record
@@ -61,6 +79,7 @@ class Loop:
                     if record.kept is None:
                         raise
                     self._give_up(str(error).removesuffix("."))
+                self._read_figures(leave=0)
                 self.learner.restart_from(self.keeper.weights)
                 record.stage += 1
                 record.stage_first_step, record.stage_first_second = record.step, self._tick()
@@ -82,12 +101,13 @@ class Loop:
     def _run_stage(self, stage: Stage) -> None:
         record, evaluations = self.record, self.config.schedule.evaluations
         self._brief_followers(stage)
+        self._durations.clear()
         batches = feed(self.learner, self.data, stage.name, record.stage, record.stage_steps)
         with closing(batches), progress(stage.name.capitalize(), 1, "steps", stage.progress(record)) as bar:
             for batch in batches:
-                loss = self._step(stage, batch)
+                self._step(stage, batch)
                 done = stage.progress(record)
-                bar.advance(completed=done, note=f"loss {loss:.2f}")
+                bar.advance(completed=done, note=f"loss {self._loss:.2f}")
                 if record.failed_steps >= MAX_FAILED_STEPS:
                     return self._give_up(f"The loss was not finite for {MAX_FAILED_STEPS} steps in a row")
                 due = math.floor(done * evaluations + 1e-9)
@@ -104,13 +124,15 @@ class Loop:
         return None
 
     def _brief_followers(self, stage: Stage) -> None:
+        if self.learner.team.size == 1:
+            return
         state = State.of(self.run.state, self.learner, {}, self.record)
         # On other hardware, "auto" could scale the loss differently.
         precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.learner.dtype)
         config = self.config.model_copy(update={"precision": precision})
         self.learner.team.announce(Briefing(config, self.data, state, stage.name))
 
-    def _step(self, stage: Stage, batch: Step) -> float:
+    def _step(self, stage: Stage, batch: Step) -> None:
         record, teacher = self.record, self.config.teacher
         done, last_stage = stage.progress(record), record.stage == len(self.stages) - 1
         rate = learning_rate(self.config.optimizer, record.stage_steps, done, last_stage)
@@ -119,13 +141,29 @@ class Loop:
             keep_rate *= teacher.average_supervised
         elif teacher.cosine:
             keep_rate = cosine_keep_rate(keep_rate, done)
-        figures = self.learner.step(batch, *self.learner.team.announce(Rates(rate, keep_rate)))
+        rates = self.learner.team.announce(Rates(rate, keep_rate, self._compiling_pays()))
+        figures = self.learner.step(batch, *rates)
         record.step += 1
-        record.failed_steps = 0 if math.isfinite(figures["gradient_norm"]) else record.failed_steps + 1
-        self._tick()
-        if record.step % STEPS_BETWEEN_LOGS == 0:
-            self._log.write(record.step, stage.name, {**figures, "learning_rate": rate, "keep_rate": keep_rate})
-        return figures["supervised_loss"]
+        self._unread.append(Taken(record.step, stage.name, rates, figures))
+        self._read_figures(leave=1)
+        before = record.seconds
+        self._durations.append(self._tick() - before)
+
+    def _read_figures(self, leave: int) -> None:
+        """Waits for all but the last `leave` steps. A GPU with none left to work on would stand idle."""
+        record = self.record
+        while self._unread and (len(self._unread) > leave or self._unread[0].figures.arrived):
+            number, stage, rates, figures = self._unread.popleft()
+            self._loss = figures["supervised_loss"]
+            record.failed_steps = 0 if math.isfinite(figures["gradient_norm"]) else record.failed_steps + 1
+            if number % STEPS_BETWEEN_LOGS == 0:
+                self._log.write(number, stage, {**figures, "learning_rate": rates.learning, "keep_rate": rates.keep})
+
+    def _compiling_pays(self) -> bool:
+        config, record = self.config, self.record
+        if config.compile != "auto" or self.learner.device.type != "cuda" or len(self._durations) < TIMED_STEPS:
+            return False
+        return compiling_pays(self.stages, record, median(self._durations))
 
     def _evaluate(self, stage: Stage, last: bool) -> bool:
         """Returns whether the stage is over."""
@@ -133,6 +171,7 @@ class Loop:
         spent = (len(record.checkpoints) + len(self.stages) - record.stage + 1) * record.evaluation_seconds
         if not last and self.config.time is not None and spent > EVALUATION_SHARE * self.config.time:
             return False
+        self._read_figures(leave=0)
         collapsed = self.keeper.evaluate(stage.name)
         now = record.checkpoints[-1]
         self._log.write(now.step, now.stage, {"ap": now.ap, "ap50": now.ap50, "boxes_per_image": now.boxes_per_image})
@@ -167,6 +206,7 @@ class Loop:
     def _save(self) -> None:
         """The state goes first: after a kill, the teacher and the record are written again from it."""
         record = self.record
+        self._read_figures(leave=0)
         self._tick()
         State.of(self.run.state, self.learner, self.keeper.weights, record).write()
         self.keeper.write(self.run)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from timm.models import group_parameters
-from timm.optim import Muon
 
 from mtdetr.config import OptimizerConfig
 from mtdetr.model.detector import Detector
+from mtdetr.training.muon import Muon
 from mtdetr.training.soap import Soap
 
 RESNET_STEM = re.compile(r"(conv1|layer1)\.")
@@ -50,7 +50,7 @@ def freeze_and_group(detector: Detector, config: OptimizerConfig) -> list[dict[s
 def create_optimizer(detector: Detector, config: OptimizerConfig) -> torch.optim.Optimizer:
     groups = freeze_and_group(detector, config)
     if config.muon_rate:
-        return Muon(groups, weight_decay=config.weight_decay, momentum=0.9, nesterov=True, normalize_spatial=False)
+        return Muon(groups, config.weight_decay)
     if config.soap_rate:
         return Soap(groups, config.weight_decay)
     return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)

@@ -3,10 +3,10 @@
 Like Muon it gains far more in a step than Adam. Its bases change slowly and are kept, so in fp32 it costs less.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from mtdetr.training.bundles import BundledOptimizer
 
 MOMENTUM, MEMORY = 0.9, 0.98
 STEPS_BETWEEN_BASES = 10
@@ -14,62 +14,73 @@ LONGEST_SIDE = 512
 """A longer side of a matrix keeps its own axes: its basis would cost more than the rest of the step."""
 
 
-def _rotated(matrix: Tensor, state: dict[str, Any], back: bool = False) -> Tensor:
+def _sides(matrices: Tensor) -> list[int]:
+    """Of [N, rows, columns], those that have a basis: 0 for the rows, 1 for the columns."""
+    return [side for side, length in enumerate(matrices.shape[1:]) if length <= LONGEST_SIDE]
+
+
+def _rotated(matrices: Tensor, state: dict[str, Tensor], back: bool = False) -> Tensor:
     if (rows := state.get("basis0")) is not None:
-        matrix = (rows if back else rows.T) @ matrix
+        matrices = (rows if back else rows.mT) @ matrices
     if (columns := state.get("basis1")) is not None:
-        matrix = matrix @ (columns.T if back else columns)
-    return matrix
+        matrices = matrices @ (columns.mT if back else columns)
+    return matrices
 
 
-def _update_basis(state: dict[str, Any], side: int) -> None:
+def _update_basis(state: dict[str, Tensor], side: int) -> None:
     """The eigenvectors at first, and then one step of power iteration from the last ones."""
     covariance = state[f"covariance{side}"]
-    covariance = covariance / (covariance.trace() + 1e-30) + 1e-8 * torch.eye(len(covariance), device=covariance.device)
+    trace = covariance.diagonal(0, 1, 2).sum(1)[:, None, None]
+    covariance = covariance / (trace + 1e-30) + 1e-8 * torch.eye(covariance.shape[1], device=covariance.device)
     if (basis := state.get(f"basis{side}")) is None:
-        basis = torch.linalg.eigh(covariance).eigenvectors.flip(1)
+        basis = torch.linalg.eigh(covariance).eigenvectors.flip(2)
     else:
         pushed = covariance @ basis
-        order = (basis * pushed).sum(0).argsort(descending=True)
-        state["square"] = state["square"].index_select(side, order)
-        basis = torch.linalg.qr(pushed[:, order]).Q
+        order = (basis * pushed).sum(1, keepdim=True).argsort(descending=True)
+        state["square"] = state["square"].take_along_dim(order if side else order.mT, 1 + side)
+        basis = torch.linalg.qr(pushed.take_along_dim(order, 2)).Q
     # In the layout that it has after being saved, or a resumed run would round differently.
     state[f"basis{side}"] = basis.contiguous()
 
 
-class Soap(torch.optim.Optimizer):
+def _update_bases(state: dict[str, Tensor]) -> None:
+    mean = _rotated(state["mean"], state, back=True)
+    for side in _sides(mean):
+        _update_basis(state, side)
+    state["mean"] = _rotated(mean, state)
+
+
+class Soap(BundledOptimizer):
     """Groups with `use_fallback` are not rotated, which makes it AdamW for them."""
 
-    def __init__(self, groups: list[dict[str, Any]], weight_decay: float) -> None:
-        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
+    _steps_to_bases = 0
+    """At least this many. Only the device knows how many steps were skipped, and it is asked no sooner."""
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                gradient = weight.grad.reshape(len(weight), -1)
-                sides = [side for side in (0, 1) if not group["use_fallback"] and gradient.shape[side] <= LONGEST_SIDE]
-                direction = self._direction(gradient, self.state[weight], sides)
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction.view_as(weight), alpha=group["lr"])
-
-    @staticmethod
-    def _direction(gradient: Tensor, state: dict[str, Any], sides: list[int]) -> Tensor:
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], taken: Tensor) -> Tensor:
+        sides = _sides(gradient)
         if not state:
-            state.update(count=-1, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-            state.update({f"covariance{side}": gradient.new_zeros((gradient.shape[side],) * 2) for side in sides})
-        count = state["count"] = state["count"] + 1
-        for side in sides:
-            vectors = gradient.T if side else gradient
-            state[f"covariance{side}"].addmm_(vectors, vectors.T, beta=MEMORY, alpha=1 - MEMORY)
-        direction = torch.zeros_like(gradient)
-        if count:  # the first gradient only gives the bases
-            turned = _rotated(gradient, state)
-            mean, square = state["mean"].lerp_(turned, 1 - MOMENTUM), state["square"].lerp_(turned**2, 1 - MEMORY)
-            scale = (square / (1 - MEMORY**count)).sqrt_().add_(1e-10).mul_(1 - MOMENTUM**count)
-            direction = _rotated(mean / scale, state, back=True)
-        if sides and count % STEPS_BETWEEN_BASES == 0:
-            mean = _rotated(state["mean"], state, back=True)
+            state.update(
+                count=torch.full_like(taken, -1), mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient)
+            )
             for side in sides:
-                _update_basis(state, side)
-            state["mean"] = _rotated(mean, state)
-        return direction
+                state[f"covariance{side}"] = gradient.new_zeros(len(gradient), *[gradient.shape[1 + side]] * 2)
+        for side in sides:
+            vectors = gradient.mT if side else gradient
+            state[f"covariance{side}"].lerp_(vectors @ vectors.mT, (1 - MEMORY) * taken)
+        learning = taken * (state["count"].add_(taken) > 0)  # the first gradient only gives the bases
+        turned, count = _rotated(gradient, state), state["count"].clamp(min=1)
+        mean = state["mean"].lerp_(turned, (1 - MOMENTUM) * learning)
+        square = state["square"].lerp_(turned.square_(), (1 - MEMORY) * learning)
+        scale = (square / (1 - MEMORY**count)).sqrt_().add_(1e-10).mul_(1 - MOMENTUM**count)
+        return _rotated(mean / scale, state, back=True)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        super().step()
+        self._steps_to_bases -= 1
+        if self._steps_to_bases > 0 or self.found_inf:
+            return
+        since = int(self.bundles[0].state["count"]) % STEPS_BETWEEN_BASES
+        self._steps_to_bases = STEPS_BETWEEN_BASES - since
+        if not since:
+            for bundle in self.bundles:
+                _update_bases(bundle.state)

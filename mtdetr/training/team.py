@@ -5,7 +5,6 @@ The first one leads: it alone reads the clock, scores the teacher and writes fil
 
 import atexit
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +20,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from mtdetr.children import start_module
 from mtdetr.errors import UserError
 
 LONGEST_WAIT = timedelta(days=1)
@@ -111,10 +111,9 @@ def _started(device: torch.device, size: int) -> Iterator[Team]:
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK))
         meeting = (Path(stack.enter_context(TemporaryDirectory())) / "meeting").as_uri()
-        command = [sys.executable, "-Pm", "mtdetr.training.following", device.type, meeting, str(size), str(each)]
         others = []
         for rank in range(1, size):
-            others.append(subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, start_new_session=True))
+            others.append(start_module("mtdetr.training.following", device.type, meeting, size, each, rank))
             stack.enter_context(others[-1])
             stack.callback(others[-1].kill)
         if not all(process.stdout and process.stdout.readline() for process in others):

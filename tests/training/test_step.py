@@ -1,0 +1,176 @@
+"""The step as a GPU takes it, as far as a CPU can show: padded targets, no reading from the device, and compiled."""
+
+import math
+from collections import Counter
+from itertools import islice
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mtdetr.settings import merge
+from mtdetr.training import compiling, learner
+from mtdetr.training.feed import feed
+from mtdetr.training.job import completed, resolve_job
+from mtdetr.training.learner import Learner
+from mtdetr.training.record import Record
+from mtdetr.training.stages import Stage
+from mtdetr.training.start import starting_detector
+from mtdetr.training.team import Team
+from tests.tiny import TINY_TRAINING, VARIANTS
+
+SMALL = {"optimizer.backbone_rate": 0.1, "teacher.pivot": 0.01, "model.decoder_layers": 1}
+RECIPES = {
+    "soap": SMALL,
+    "muon": SMALL | {"optimizer.muon_rate": 2.5},
+    "paper": {
+        "preset": "paper",
+        "model": VARIANTS["plain"]
+        | {"decoder_layers": 1, "token_queries": False, "two_stage": False, "rivalry": False},
+        "image": {"size": 256, "max_size": 384},
+        "schedule": {"labelled_batch": 4, "unlabeled_batch": 4},
+    },
+}
+
+
+@pytest.fixture
+def start(shapes):
+    def call(recipe, device="cpu", **more):
+        given = {"data": str(shapes / "data"), "unlabeled": str(shapes / "unlabeled"), "precision": "fp32"}
+        team = Team(torch.device(device))
+        job = resolve_job(completed(merge(TINY_TRAINING, given, RECIPES[recipe], more)), team)
+        student = Learner(starting_detector(job.config, job.data.labelled, None), job.config, team)
+        return student, feed(student, job.data, "student-teacher", 0, 0)
+
+    yield call
+    torch.compiler.reset()
+
+
+def figures_of(student, steps, count):
+    return [dict(student.step(step, 1e-5, 0.9)) for step in islice(steps, count)]
+
+
+def assert_agree(ours, theirs, tolerance=1e-3):
+    for our_step, their_step in zip(ours, theirs, strict=True):
+        assert our_step == pytest.approx(their_step, rel=tolerance)
+
+
+class OperatorReads(TorchDispatchMode):
+    """Counts the operators that make the host wait for a GPU."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self.reads = reads
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        if "index" in operator.__name__ and isinstance(arguments[1], list):
+            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        if waits or "linalg_eigh" in operator.__name__:
+            self.reads[operator.__name__] += 1
+        return operator(*arguments, **named or {})
+
+
+class MethodReads(TorchFunctionMode):
+    def __init__(self, reads):
+        super().__init__()
+        self.reads = reads
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        if function.__name__ in ("tolist", "numpy", "cpu", "new_tensor"):
+            self.reads[function.__name__] += 1
+        return function(*arguments, **named or {})
+
+
+def reads_in(student, step):
+    reads = Counter()
+    with OperatorReads(reads), MethodReads(reads):
+        student.step(step, 1e-4, 0.9)
+    return reads
+
+
+@pytest.mark.parametrize(("recipe", "precision"), [("soap", "fp32"), ("muon", "fp16"), ("paper", "fp32")])
+def test_a_step_with_padded_targets_reads_nothing_from_the_device(start, monkeypatch, recipe, precision):
+    student, steps = start(recipe, precision=precision)
+    assert reads_in(student, next(steps))  # a CPU's own step trims its targets
+    monkeypatch.setattr(Learner, "fixed_shapes", True)
+    assert not reads_in(student, next(steps))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_gradient_that_is_not_finite_changes_neither_the_student_nor_the_optimiser(start, monkeypatch, recipe):
+    student, steps = start(recipe)
+    figures_of(student, steps, 2)
+
+    def state():
+        entries = student.optimizer.state_dict()["state"].values()
+        return [tensor.clone() for named in (student.student_weights, *entries) for tensor in named.values()]
+
+    before = state()
+    monkeypatch.setattr(learner, "supervised_loss", lambda output, *_: output.answer.logits.sum() * math.inf)
+    assert not math.isfinite(student.step(next(steps), 1e-2, 0.9)["gradient_norm"])
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+
+
+def test_recomputing_the_encoder_gives_the_same_step_with_dropout(start):
+    plain, recomputing = (start("paper", **{"model.dropout": 0.1}) for _ in range(2))
+    recomputing[0].student.recomputed_layers = 1
+    assert_agree(figures_of(*recomputing, 2), figures_of(*plain, 2), 1e-6)
+
+
+@pytest.mark.parametrize(("recipe", "most_graphs"), [("soap", 6), ("paper", 7)])
+def test_compiled_steps_are_the_eager_ones_in_a_few_unbroken_graphs(start, monkeypatch, recipe, most_graphs):
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(compiling, "BACKEND", counter)
+    counters.clear()
+    student, steps = start(recipe, compile="on")
+    student.student.recomputed_layers = 1
+    assert_agree(figures_of(student, steps, 8), figures_of(*start(recipe), 8))
+    assert student.compiler.active
+    assert not counters["graph_break"]
+    assert 5 <= counter.frame_count <= most_graphs
+
+
+def test_when_compiling_fails_the_step_is_taken_without(start, monkeypatch, capfd):
+    def backend(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    student, steps = start("soap")
+    assert_agree([dict(student.step(next(steps), 1e-5, 0.9, True)) for _ in range(2)], figures_of(*start("soap"), 2))
+    assert capfd.readouterr().err.count("Going on without compiling") == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "deadline", "pays"),
+    [(2000, math.inf, False), (20_000, math.inf, True), (math.inf, 600, False), (math.inf, 7200, True)],
+)
+def test_compiling_pays_only_with_enough_of_the_run_left(steps, deadline, pays):
+    stages = [Stage("supervised", steps / 2, deadline / 2), Stage("student-teacher", steps / 2, deadline)]
+    assert compiling.compiling_pays(stages, Record(job="", step=30, seconds=10), 0.1) is pays
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("recipe", ["muon", "paper"])
+def test_a_step_never_waits_for_a_gpu(start, recipe, precision):
+    student, steps = start(recipe, "cuda", precision=precision)
+    figures_of(student, steps, 2)  # the self-checks wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = student.step(next(steps), 1e-4, 0.9)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures["supervised_loss"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", ["off", "on"])
+@pytest.mark.parametrize("recipe", ["soap", "paper"])
+def test_a_gpu_takes_the_steps_that_a_cpu_does(start, recipe, compiled):
+    student, steps = start(recipe, "cuda", compile=compiled)
+    assert_agree(figures_of(student, steps, 3), figures_of(*start(recipe), 3), 0.1)
+    assert student.compiler.active == (compiled == "on")
