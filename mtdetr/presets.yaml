@@ -23,7 +23,7 @@ small: &small
       {zoom: [0.55, 1.3], mosaic: 0.5, translate: 0, rotate: 0, shear: 0, greyscale: 0.1, blur: 0.2, cutout: false}
     hidden_features: 0.2
   loss: {iou_aware: true, matches: 4, hints: 40, unlabeled: 2, pseudo: supervised, doubt: 2}
-  teacher: {turnovers: 10, cosine: false, average_supervised: true, temperature: 0.4, pivot: 0.35}
+  teacher: {turnovers: 10, cosine: false, average_supervised: true, temperature: 0.4, pivot: 0.35, class_means: 0.5}
   optimizer: &optimizer
     learning_rate: 4.0e-4
     soap_rate: 3

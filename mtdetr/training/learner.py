@@ -6,6 +6,7 @@ Nothing here reads a number from a GPU, so the host queues one step while the GP
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from mtdetr.data.targets import Targets
 from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory, sent
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
+from mtdetr.training.class_means import ClassMeans, box_features, class_sums
 from mtdetr.training.compiling import Compiler
 from mtdetr.training.figures import Figures
 from mtdetr.training.hints import Hints, draw_hints
@@ -54,6 +56,17 @@ class Branch(NamedTuple):
     """[2]: what the loss and the hints' loss are divided by, over all processes."""
     gains: Tensor | None = None
     """[B, channels]: dropout on the backbone's features."""
+    class_sums: Tensor | None = None
+    """Where to add up the features of the targets' classes."""
+
+
+class Pass(NamedTuple):
+    """The part of a batch that fits in memory, after the detector."""
+
+    part: slice
+    output: Output
+    features_in: Callable[[Tensor], Tensor]
+    """The backbone's last features in each of some boxes."""
 
 
 def _rows(tensor: Tensor | None, part: slice) -> Tensor | None:
@@ -85,6 +98,7 @@ class Learner:
         if device.type == "cuda":
             # The encoder's activations would be most of the memory. The last layer's are needed again at once.
             self.student.recomputed_layers = max(0, config.model.encoder_layers - 1)
+        self.class_means = ClassMeans(len(detector.card.classes), detector.backbone.channels[-1], device)
         self.compiler = Compiler()
         if config.compile == "on":
             self.compiler.start()
@@ -146,6 +160,8 @@ class Learner:
         figures |= zip(("supervised_loss", "unlabeled_loss"), losses, strict=False)
         totals = team.total(torch.stack(list(figures.values())))
         team.total(self._gradient)
+        if branches[0].class_sums is not None:
+            self.class_means.add(team.total(branches[0].class_sums))
         norm = self._descend(learning_rate)
         update_teacher(list(self.teacher_weights.values()), list(self.student_weights.values()), keep_rate)
         return Figures([*figures, "gradient_norm"], torch.cat([totals, norm[None]]))
@@ -165,7 +181,9 @@ class Learner:
     def _labelled_branch(self, batch: LabelledBatch, noise: torch.Generator) -> Branch:
         targets = (batch.targets.padded(TARGET_STEP) if self.fixed_shapes else batch.targets).to(self.device)
         hints = self._hints(batch.images, targets, noise)
-        return Branch(batch.images, targets, hints, supervised_loss, 1, self._divisors(targets.present, hints, 1))
+        divisors = self._divisors(targets.present, hints, 1)
+        sums = torch.zeros_like(self.class_means.sums) if self.config.teacher.class_means else None
+        return Branch(batch.images, targets, hints, supervised_loss, 1, divisors, class_sums=sums)
 
     def _unlabelled_branch(self, batch: UnlabelledBatch, noise: torch.Generator) -> Branch:
         config = self.config
@@ -183,7 +201,12 @@ class Learner:
 
     @torch.no_grad()
     def _teacher_answer(self, images: Images) -> Predictions:
-        answers = [output.answer for _, output in self._passes(self.teacher, images)]
+        answers = []
+        for _, output, features_in in self._passes(self.teacher, images):
+            logits, boxes = output.answer
+            if weight := self.config.teacher.class_means:
+                logits = self.class_means.corrected(logits, features_in(boxes), weight)
+            answers.append((logits, boxes))
         return Predictions(*map(torch.cat, zip(*answers, strict=True)))
 
     def _hints(self, images: Images, targets: Targets, noise: torch.Generator) -> Hints | None:
@@ -207,16 +230,20 @@ class Learner:
 
     def _learn(self, branch: Branch) -> Iterator[Tensor]:
         weights, hints = self.config.loss, branch.hints
-        for part, output in self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains):
+        if branch.class_sums is not None:
+            branch.class_sums.zero_()  # an earlier try may have got part of the way
+        passes = self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains)
+        for part, output, features_in in passes:
             targets, hinted = branch.targets.rows(part), hints.targets.rows(part) if hints else None
+            if branch.class_sums is not None:
+                branch.class_sums.add_(class_sums(features_in(targets.boxes), targets))
             value = self.compiler.run(_branch_loss, branch.loss, output, targets, hinted, branch.divisors, weights)
             self.scaler.scale(branch.weight * value).backward()
             yield branch.weight * value.detach()
 
     def _passes(
         self, detector: Detector, images: Images, hints: Tensor | None = None, gains: Tensor | None = None
-    ) -> Iterator[tuple[slice, Output]]:
-        """Runs a batch in parts that fit in memory."""
+    ) -> Iterator[Pass]:
         inputs, whole_mask = images.maps or [images.shown(self.device)], images.mask(self.device)
         for part in self._parts(images):
             tensors, mask = [tensor[part].float() for tensor in inputs], _rows(whole_mask, part)
@@ -227,7 +254,7 @@ class Learner:
                     maps = [features * gain for features, gain in zip(maps, split, strict=True)]
                 self._allow_for_scaling([*maps, mask])
                 output = self.compiler.run(Detector.detect, detector, maps, mask, _rows(hints, part))
-            yield part, output
+            yield Pass(part, output, partial(box_features, maps[-1], mask=mask))
 
     def _features(self, detector: Detector, pixels: Tensor, mask: Tensor | None) -> list[Tensor]:
         if pixels.is_cuda:  # cuDNN's fast layout, which each convolution then passes on to the next
