@@ -13,8 +13,11 @@ MIDDLE = 0.7
 """The share of a box's width and height that is read. Its corners are mostly background."""
 KEEP_RATE = 0.998
 """The means follow a backbone that is being trained."""
+SHRINKAGE = 0.5
+"""Few boxes give a poor covariance, so this share of it is replaced by a sphere."""
 SHARPNESS = 10
-"""The log-odds that a class loses for each mean squared distance of a box from its own class."""
+"""The log-odds that a class loses for a squared distance of 1 in every channel."""
+TINY = 1e-20
 
 
 def _cell_weights(centres: Tensor, sides: Tensor, cells: int) -> Tensor:
@@ -35,33 +38,38 @@ def box_features(features: Tensor, boxes: Tensor, mask: Tensor | None) -> Tensor
     return (rows[..., None] * columns[..., None, :]).flatten(2) @ features.detach().float().flatten(2).mT
 
 
-def class_sums(features: Tensor, targets: Targets) -> Tensor:
-    """[C, D + 2]: for each class, the sum of its boxes' `features` [B, T, D], of their squared lengths, and of ones."""
-    lengths = features.square().sum(-1, keepdim=True)
-    members = targets.probs[..., :-1] * targets.present[..., None]
-    return members.flatten(0, 1).T @ torch.cat([features, lengths, torch.ones_like(lengths)], -1).flatten(0, 1)
+def class_moments(features: Tensor, targets: Targets) -> Tensor:
+    """[D + C, D + C]: products of the boxes' `features` [B, T, D] and classes, which hold all counts and sums."""
+    rows = (torch.cat([features, targets.probs[..., :-1]], -1) * targets.present[..., None]).flatten(0, 1)
+    return rows.T @ rows
 
 
 class ClassMeans:
-    def __init__(self, classes: int, channels: int, device: torch.device) -> None:
-        self.sums = torch.zeros(classes, channels + 2, device=device)
-        """A moving average of `class_sums`."""
+    """Linear discriminant analysis with equal priors, on a moving average of `class_moments`."""
 
-    def add(self, sums: Tensor) -> None:
-        self.sums.lerp_(torch.where(sums.isfinite().all(), sums, self.sums), 1 - KEEP_RATE)
+    def __init__(self, classes: int, channels: int, device: torch.device) -> None:
+        self.moments = torch.zeros(channels + classes, channels + classes, device=device)
+        self._channels = channels
+
+    def add(self, moments: Tensor) -> None:
+        self.moments.lerp_(torch.where(moments.isfinite().all(), moments, self.moments), 1 - KEEP_RATE)
 
     def corrected(self, logits: Tensor, features: Tensor, weight: float) -> Tensor:
         """`logits` [B, Q, C] with the same odds of an object, shared out as a weighted geometric mean of both opinions.
 
         On a class of which no box has been seen yet, the head's opinion stands alone.
         """
-        lengths, counts = self.sums[:, -2], self.sums[:, -1]
-        known = counts > 1e-20
-        means = self.sums[:, :-2] / counts.clamp(min=1e-20)[:, None]
-        mean_lengths = means.square().sum(1)
-        spread = (lengths.sum() - counts @ mean_lengths) / counts.sum().clamp(min=1e-20)
+        channels = self._channels
+        sums, counts = self.moments[:channels, channels:], self.moments.diagonal()[channels:]
+        means = sums / counts.clamp(min=TINY)
+        covariance = (self.moments[:channels, :channels] - sums @ means.T) / counts.sum().clamp(min=TINY)
+        sphere = torch.eye(channels, device=means.device) * covariance.diagonal().mean().clamp(min=1e-4)
+        # Unlike `solve`, these two don't wait for a GPU.
+        root = torch.linalg.cholesky_ex(torch.lerp(covariance, sphere, SHRINKAGE)).L
+        directions = torch.linalg.solve_triangular(root, means, upper=False)
+        directions = torch.linalg.solve_triangular(root.T, directions, upper=True)
         # Minus the squared distance, but for the box's own length, which the softmax ignores.
-        nearness = (2 * features @ means.T - mean_lengths) * SHARPNESS / spread.clamp(min=1e-6)
-        own = logits.log_softmax(-1)
-        second = torch.where(known, nearness.masked_fill(~known, -torch.inf).log_softmax(-1), own)
-        return logits.logsumexp(-1, keepdim=True) + torch.lerp(own, second, weight).log_softmax(-1)
+        nearness = (2 * features @ directions - (means * directions).sum(0)) * SHARPNESS / channels
+        own, second = logits.log_softmax(-1), nearness.masked_fill(counts < TINY, -torch.inf).log_softmax(-1)
+        blend = torch.lerp(own, torch.where(second.isfinite(), second, own), weight)
+        return logits.logsumexp(-1, keepdim=True) + blend.log_softmax(-1)

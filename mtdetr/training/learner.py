@@ -19,11 +19,12 @@ from mtdetr.data.targets import Targets
 from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory, sent
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
-from mtdetr.training.class_means import ClassMeans, box_features, class_sums
+from mtdetr.training.class_means import ClassMeans, box_features, class_moments
 from mtdetr.training.compiling import Compiler
 from mtdetr.training.figures import Figures
 from mtdetr.training.hints import Hints, draw_hints
 from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
+from mtdetr.training.memory import economise
 from mtdetr.training.optimizer import create_optimizer
 from mtdetr.training.teacher import pseudo_labels, update_teacher, without_background
 from mtdetr.training.team import StepError, Team
@@ -56,7 +57,7 @@ class Branch(NamedTuple):
     """[2]: what the loss and the hints' loss are divided by, over all processes."""
     gains: Tensor | None = None
     """[B, channels]: dropout on the backbone's features."""
-    class_sums: Tensor | None = None
+    class_moments: Tensor | None = None
     """Where to add up the features of the targets' classes."""
 
 
@@ -89,15 +90,14 @@ class Learner:
         self.dtype = fastest_dtype(device) if config.precision == "auto" else PRECISIONS[config.precision]
         if device.type == "cpu":
             keep_freed_memory()
+        else:
+            economise(detector)
         self.student = detector.to(device).train()
         self.optimizer = create_optimizer(self.student, config.optimizer)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         # Frozen weights are shared, not copied.
         frozen = {id(weight): weight for weight in self.student.parameters() if not weight.requires_grad}
         self.teacher = deepcopy(self.student, frozen).requires_grad_(False).eval()
-        if device.type == "cuda":
-            # The encoder's activations would be most of the memory. The last layer's are needed again at once.
-            self.student.recomputed_layers = max(0, config.model.encoder_layers - 1)
         self.class_means = ClassMeans(len(detector.card.classes), detector.backbone.channels[-1], device)
         self.compiler = Compiler()
         if config.compile == "on":
@@ -160,8 +160,8 @@ class Learner:
         figures |= zip(("supervised_loss", "unlabeled_loss"), losses, strict=False)
         totals = team.total(torch.stack(list(figures.values())))
         team.total(self._gradient)
-        if branches[0].class_sums is not None:
-            self.class_means.add(team.total(branches[0].class_sums))
+        if branches[0].class_moments is not None:
+            self.class_means.add(team.total(branches[0].class_moments))
         norm = self._descend(learning_rate)
         update_teacher(list(self.teacher_weights.values()), list(self.student_weights.values()), keep_rate)
         return Figures([*figures, "gradient_norm"], torch.cat([totals, norm[None]]))
@@ -182,8 +182,8 @@ class Learner:
         targets = (batch.targets.padded(TARGET_STEP) if self.fixed_shapes else batch.targets).to(self.device)
         hints = self._hints(batch.images, targets, noise)
         divisors = self._divisors(targets.present, hints, 1)
-        sums = torch.zeros_like(self.class_means.sums) if self.config.teacher.class_means else None
-        return Branch(batch.images, targets, hints, supervised_loss, 1, divisors, class_sums=sums)
+        moments = torch.zeros_like(self.class_means.moments) if self.config.teacher.class_means else None
+        return Branch(batch.images, targets, hints, supervised_loss, 1, divisors, class_moments=moments)
 
     def _unlabelled_branch(self, batch: UnlabelledBatch, noise: torch.Generator) -> Branch:
         config = self.config
@@ -230,13 +230,13 @@ class Learner:
 
     def _learn(self, branch: Branch) -> Iterator[Tensor]:
         weights, hints = self.config.loss, branch.hints
-        if branch.class_sums is not None:
-            branch.class_sums.zero_()  # an earlier try may have got part of the way
+        if branch.class_moments is not None:
+            branch.class_moments.zero_()  # an earlier try may have got part of the way
         passes = self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains)
         for part, output, features_in in passes:
             targets, hinted = branch.targets.rows(part), hints.targets.rows(part) if hints else None
-            if branch.class_sums is not None:
-                branch.class_sums.add_(class_sums(features_in(targets.boxes), targets))
+            if branch.class_moments is not None:
+                branch.class_moments.add_(class_moments(features_in(targets.boxes), targets))
             value = self.compiler.run(_branch_loss, branch.loss, output, targets, hinted, branch.divisors, weights)
             self.scaler.scale(branch.weight * value).backward()
             yield branch.weight * value.detach()

@@ -29,7 +29,7 @@ class State:
     @classmethod
     def of(cls, path: Path, learner: Learner, kept: Weights, record: Record) -> Self:
         groups = {"student": learner.student.state_dict(), "teacher": learner.teacher_weights, "kept": kept}
-        groups["classes"] = {"sums": learner.class_means.sums}
+        groups["classes"] = {"moments": learner.class_means.moments}
         flags = {}
         for index, entries in learner.optimizer.state_dict()["state"].items():
             groups[f"optimizer.{index}"] = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
@@ -71,7 +71,7 @@ class State:
         for name, weight in self.groups["teacher"].items():
             learner.teacher_weights[name].copy_(weight)
         if "classes" in self.groups:
-            learner.class_means.sums.copy_(self.groups["classes"]["sums"])
+            learner.class_means.moments.copy_(self.groups["classes"]["moments"])
         flags = json.loads(self.metadata["optimizer"])
         moments = {int(index): self.groups[f"optimizer.{index}"] | entries for index, entries in flags.items()}
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": moments})

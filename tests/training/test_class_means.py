@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from mtdetr.data.targets import Targets
 from mtdetr.model.heads import class_distribution
 from mtdetr.settings import merge
-from mtdetr.training.class_means import ClassMeans, box_features, class_sums
+from mtdetr.training.class_means import ClassMeans, box_features, class_moments
 from mtdetr.training.feed import feed
 from mtdetr.training.job import completed, resolve_job
 from mtdetr.training.learner import Learner
@@ -29,7 +29,7 @@ def labelled(labels, classes=3):
 
 def means_of(labels, classes=3):
     means = ClassMeans(classes, 8, CPU)
-    means.add(class_sums(*labelled(labels, classes)))
+    means.add(class_moments(*labelled(labels, classes)))
     return means
 
 
@@ -67,11 +67,11 @@ def test_the_head_alone_speaks_for_a_class_with_no_box_yet():
 
 def test_padding_and_steps_that_are_not_finite_leave_the_means_alone():
     means = means_of([0, 0, 1, 2])
-    before = means.sums.clone()
+    before = means.moments.clone()
     features, targets = labelled([0, 1])
-    means.add(class_sums(features * torch.nan, targets))
-    assert torch.equal(means.sums, before)
-    assert not class_sums(features, targets._replace(present=~targets.present)).any()
+    means.add(class_moments(features * torch.nan, targets))
+    assert torch.equal(means.moments, before)
+    assert not class_moments(features, targets._replace(present=~targets.present)).any()
 
 
 def test_the_labelled_boxes_of_each_step_reach_the_pseudo_labels(shapes):
