@@ -4,7 +4,11 @@ from .errors import UserError as UserError
 from .model.result import Detections as Detections
 from .model.result import Result as Result
 from .pool.labelling import pseudolabel as pseudolabel
-from .pool.planning import plan as plan
+from .review.labels import Labels as Labels
+from .review.labels import labels as labels
+from .review.outsourcing import receive as receive
+from .review.outsourcing import send as send
+from .review.planning import plan as plan
 from .runtimes.loading import load as load
 from .runtimes.model import Model as Model
 from .serving.server import serve as serve

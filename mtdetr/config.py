@@ -152,6 +152,8 @@ class TeacherConfig(Section):
     """Below 1, sharpens the teacher's distribution."""
     pivot: float = Field(0.5, gt=0, lt=1)
     """The teacher's score that counts as even odds of an object."""
+    class_means: Share = 0
+    """How far the classes of soft labels follow the nearest class mean of the backbone's features, not the head."""
     nms: Share | None = None
     """Ablation: suppress the teacher's duplicates from this IoU."""
     threshold: Share | None = None
@@ -202,7 +204,8 @@ class ScheduleConfig(Section):
 
 class Config(Section):
     preset: Literal["default", "small", "paper"]
-    data: str | None = None
+    data: Paths = ()
+    """The label sources. An image that is in two has the boxes of the later."""
     val: str | None = None
     unlabeled: Paths = ()
     label_count: PositiveInt | None = None

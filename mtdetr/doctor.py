@@ -148,7 +148,7 @@ def _connect() -> str:
         return "mongod is on PATH; it can be tried once FiftyOne is installed"
     from fiftyone.core.odm import get_db_client
 
-    from mtdetr.review.database import connect
+    from mtdetr.database import connect
 
     connect()
     return f"MongoDB {get_db_client().server_info()['version']}"

@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from mtdetr.config import Config
+from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError, first_problem
 from mtdetr.locations import is_address
 from mtdetr.runs import RunFolder
@@ -68,7 +69,7 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
     def located(value: Any) -> Any:
         if isinstance(value, list):
             return [located(item) for item in value]
-        is_path = isinstance(value, str) and not is_address(value)
+        is_path = isinstance(value, str) and not is_address(value) and not value.startswith(DATASET_PREFIX)
         return str(path.parent / Path(value).expanduser()) if is_path else value
 
     # `init` and `backbone_weights` can also be names, which stay as they are.
@@ -77,12 +78,17 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
     return merge({key: located(value) if key in paths else value for key, value in settings.items()})
 
 
-def default_data(settings: Mapping[str, Any]) -> str:
-    if settings.get("data"):
-        return str(settings["data"])
+def label_sources(settings: Mapping[str, Any]) -> list[str]:
+    if named := settings.get("data"):
+        return list(map(str, named if isinstance(named, list | tuple) else [named]))
     if not PROJECT_DATA.exists():
         raise UserError("No labelled data was named. Give DATA, put it in ./data, or set `data:` in ./mtdetr.yaml.")
-    return str(PROJECT_DATA)
+    return [str(PROJECT_DATA)]
+
+
+def default_data(settings: Mapping[str, Any]) -> str:
+    """For the commands that read one source."""
+    return label_sources(settings)[0]
 
 
 def keys_of(section: type[BaseModel] = Config) -> dict[str, str]:

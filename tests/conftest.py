@@ -12,6 +12,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # `plan` looks for reviewed images, which must not lead it to the developer's own database.
+    os.environ.pop("FIFTYONE_DATABASE_URI", None)
+    os.environ["FIFTYONE_DATABASE_DIR"] = os.devnull
     # Workers, and the programs that they start, inherit this. Threads that compete for cores slow torch tenfold.
     if config.option.numprocesses:
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -9,7 +9,7 @@ import typer
 
 from mtdetr.errors import UserError
 from mtdetr.text import printable_lines
-from mtdetr_cli import checking, demo, deployment, pools, reviewing, training
+from mtdetr_cli import checking, demo, deployment, planning, pools, reviewing, training
 
 USER_MISTAKE, INTERRUPTED = 2, 130
 
@@ -24,8 +24,11 @@ app.command()(training.train)
 app.command("eval")(training.evaluate)
 app.command()(deployment.export)
 app.command()(pools.pseudolabel)
-app.command()(pools.plan)
+app.command()(planning.plan)
 app.command()(reviewing.review)
+app.command()(reviewing.labels)
+app.command()(reviewing.send)
+app.command()(reviewing.receive)
 app.command()(deployment.serve)
 app.command()(deployment.doctor)
 

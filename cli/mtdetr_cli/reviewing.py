@@ -1,26 +1,98 @@
-"""`review` and `labels`: the commands that take a pool to people, and bring their corrections home."""
+"""`review`, `labels`, `send` and `receive`: the commands that take a pool to people, and bring their work home."""
 
+import shlex
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
 
+import mtdetr
+from mtdetr.text import counted
 from mtdetr_cli.options import AsJson, Pool, show
 
 
 def review(
     pool: Pool = None,
+    classes: Annotated[
+        str, Option(metavar="NAME,NAME", help="Classes to offer beside the model's.", show_default=False)
+    ] = "",
     port: Annotated[int, Option(metavar="N", help="The App's port on 127.0.0.1; 0 takes any free one.")] = 5151,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the address.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Open a pool in FiftyOne."""
+    """Open a pool in FiftyOne, to correct its boxes and mark images reviewed."""
     from mtdetr.review.app import review
 
-    running = review(pool, port=port, open_browser=not no_browser, wait=False)
+    names = [name for name in map(str.strip, classes.split(",")) if name]
+    running = review(pool, classes=names, port=port, open_browser=not no_browser, wait=False)
     show(
         as_json,
         {"url": running.url, "pool": running.pool, "dataset": running.dataset, "images": running.images},
-        f"{running.images} images are open at {running.url}",
-        "Edits are saved as you make them. Ctrl-C stops the App.",
+        f"{counted(running.images, 'image is', 'images are')} open at {running.url}",
+        "Edits are saved as you make them. Use Mark reviewed on each finished image. Ctrl-C stops the App.",
+        f"Next: {_export_command(pool)}",
     )
     running.wait()
+
+
+def _export_command(pool: str | None) -> str:
+    return shlex.join(["mtdetr", "labels", *filter(None, [pool]), "--reviewed", "--out", "reviewed"])
+
+
+def labels(
+    out: Annotated[str, Option(metavar="DIR", help="A new folder, or one that this command wrote.")],
+    pool: Pool = None,
+    format: Annotated[str, Option(metavar="coco|yolo|voc", help="Of the label files.")] = "coco",
+    reviewed: Annotated[bool, Option("--reviewed", help="Write what people confirmed, not the predictions.")] = False,
+    threshold: Annotated[
+        float | None, Option(metavar="SCORE", help="The least score of a prediction. Default: the model's own.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write label files: thresholded predictions, or with --reviewed what people confirmed."""
+    done = mtdetr.labels(pool, out=out, format=format, reviewed=reviewed, threshold=threshold)
+    facts = asdict(done) | {"skipped": [{"path": item.path, "reason": item.reason} for item in done.skipped]}
+    wrote = f"{counted(done.images, 'image')} and {counted(done.boxes, 'box', 'boxes')}"
+    lines = [f"Wrote {wrote} to {done.path}, as {done.format.upper()}."]
+    if done.corrections:
+        lines += [f"{done.corrections}.", f"Next: {_training_command(str(done.path))}"]
+    show(as_json, facts, *lines)
+
+
+def _training_command(reviewed: str) -> str:
+    from mtdetr.settings import label_sources, read_settings
+
+    try:
+        sources = label_sources(read_settings())
+    except mtdetr.UserError:
+        sources = []
+    return shlex.join(["mtdetr", "train", *dict.fromkeys([*sources, reviewed])])
+
+
+def send(
+    to: Annotated[str, Option(metavar="cvat|labelstudio", help="The annotation tool.")],
+    url: Annotated[str, Option("--url", metavar="URL", help="Its address. There is no default.")],
+    pool: Pool = None,
+    as_json: AsJson = False,
+) -> None:
+    """Upload the planned images and their boxes to CVAT or Label Studio."""
+    done = mtdetr.send(pool, to=to, url=url)
+    then = shlex.join(["mtdetr", "receive", *filter(None, [pool])])
+    show(
+        as_json,
+        asdict(done),
+        f"Sent {counted(done.images, 'image')} to {done.url}",
+        f"Next, once they are done: {then}",
+    )
+
+
+def receive(pool: Pool = None, as_json: AsJson = False) -> None:
+    """Fetch what is finished in CVAT or Label Studio, and mark it reviewed."""
+    done = mtdetr.receive(pool)
+    show(
+        as_json,
+        asdict(done),
+        f"Received {counted(done.images, 'image')}; {done.waiting:,} not finished yet.",
+        *(f"{path} was edited in FiftyOne too, and keeps those boxes." for path in done.conflicts),
+        *[f"Next: {_export_command(pool)}"] * (done.images > 0),
+    )

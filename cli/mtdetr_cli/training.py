@@ -2,16 +2,24 @@
 
 import os
 import shlex
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 import mtdetr
-from mtdetr_cli.options import AsJson, Assignments, Data, Device, ModelName, RuntimeName, percent, show, table
+from mtdetr_cli.options import AsJson, Assignments, Device, ModelName, RuntimeName, percent, show, table
 
 
 def train(
-    data: Data = None,
+    data: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="DATA...",
+            help="Label files, folders, or fiftyone:DATASET. An image that is in two has the boxes of the later. "
+            "Default: `data` in ./mtdetr.yaml, or ./data.",
+        ),
+    ] = None,
     unlabeled: Annotated[
         list[str] | None, Option(metavar="DIR", help="Unlabelled images: a folder, glob or list file. Repeatable.")
     ] = None,
@@ -63,9 +71,10 @@ def train(
     )
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # under torchrun, one process reports
         return
+    corrections = run.corrections and asdict(run.corrections)
     show(
         as_json,
-        {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap},
+        {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap, "corrections": corrections},
         ap_line(run),
         f"Report: {RunFolder(run.path).report}",
         "Next: mtdetr export" + ("" if out is None else f" --model {shlex.quote(str(run))}"),

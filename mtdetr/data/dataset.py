@@ -5,14 +5,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mtdetr.data.coco import load_coco, read_coco
+from mtdetr.data.corrections import Corrections
 from mtdetr.data.formats import per_image, voc, yolo
 from mtdetr.data.formats.coco_folder import read_coco_files, top_files, unlisted_images
+from mtdetr.data.formats.fiftyone_samples import read_fiftyone
 from mtdetr.data.formats.naming import SPLIT_ORDER, UNNAMED, folded, split_of
 from mtdetr.data.formats.per_image import Found
 from mtdetr.data.formats.tree import Tree, normal
 from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, read_description
 from mtdetr.data.formats.yolo_names import NAMES_FILE
 from mtdetr.data.labels import Fault, LabelSet, Note, Skipped
+from mtdetr.data.receipt import Receipt
+from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError
 from mtdetr.locations import is_address
 
@@ -27,11 +31,13 @@ EXPORT_AGAIN = "Export the labels as COCO, Pascal VOC or YOLO."
 class Dataset:
     source: Path
     format: str
-    """coco, voc or yolo."""
+    """coco, voc, yolo or fiftyone."""
     splits: dict[str, LabelSet]
     """All share one list of classes."""
     remarks: list[Note] = field(default_factory=list)
     """Notes that only `check` shows, since beside another file or `--val` they would mislead."""
+    corrections: Corrections | None = None
+    """What people did to the model's boxes, if these labels come from `mtdetr review`."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -145,8 +151,7 @@ def _without_test_images(splits: dict[str, LabelSet], notes: list[Note]) -> dict
     if not shared or shared == splits["train"].paths():
         return splits
     notes.append(Note("Images that are also in the test split are left out of the train split", sorted(shared)))
-    kept = [example for example in splits["train"].examples if example.path not in shared]
-    return splits | {"train": replace(splits["train"], examples=kept)}
+    return splits | {"train": splits["train"].without(shared)}
 
 
 def _lookalike_classes(classes: tuple[str, ...]) -> list[Note]:
@@ -156,15 +161,33 @@ def _lookalike_classes(classes: tuple[str, ...]) -> list[Note]:
     return [Note(f"{' and '.join(names)} are separate classes") for names in spellings.values() if len(names) > 1]
 
 
-def read_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """COCO, Pascal VOC or YOLO labels, from their folder or from one of their files."""
-    if is_address(source):
-        raise UserError(f"Labels and their images must be on this machine. Copy {source} here, or mount it.")
-    path = Path(source).expanduser()
+def _read_path(path: Path, notes: list[Note]) -> tuple[Found, Corrections | None]:
     if not path.exists():
-        raise UserError(f"{path} does not exist. Name a folder of COCO, Pascal VOC or YOLO labels, or a label file.")
-    notes: list[Note] = []
+        raise UserError(
+            f"{path} does not exist. Name a folder of COCO, Pascal VOC or YOLO labels, a label file, "
+            f"or {DATASET_PREFIX}DATASET."
+        )
+    receipt = Receipt.read(path if path.is_dir() else path.parent)
+    if receipt and receipt.digest is None:
+        raise UserError(f"`mtdetr labels` has not finished writing {path}. Run it again.")
     name, splits = _read_folder(path, notes) if path.is_dir() else _read_file(path)
+    if receipt is None:
+        return (name, splits), None
+    return (name, {split: receipt.restored(labels) for split, labels in splits.items()}), receipt.corrections
+
+
+def read_dataset(source: str | os.PathLike[str]) -> Dataset:
+    """COCO, Pascal VOC or YOLO labels, from their folder or one of their files; or those of fiftyone:DATASET."""
+    path = Path(source).expanduser()
+    notes: list[Note] = []
+    if os.fspath(source).startswith(DATASET_PREFIX):
+        name, (splits, corrections) = "fiftyone", read_fiftyone(os.fspath(source))
+    elif is_address(source):
+        raise UserError(f"Labels and their images must be on this machine. Copy {source} here, or mount it.")
+    else:
+        (name, splits), corrections = _read_path(path, notes)
+    if corrections:
+        notes.append(Note(str(corrections)))
     splits = {split: splits[split] for split in SPLIT_ORDER if split in splits}
     remarks: list[Note] = []
     if name == "coco":
@@ -184,4 +207,4 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
     aligned = {split: labels.with_classes(shared.classes, shared.category_ids) for split, labels in splits.items()}
     first, labels = next(iter(aligned.items()))
     aligned[first] = replace(labels, notes=[*notes, *_lookalike_classes(shared.classes), *labels.notes])
-    return Dataset(path, name, aligned, remarks)
+    return Dataset(path, name, aligned, remarks, corrections)

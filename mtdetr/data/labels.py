@@ -39,6 +39,7 @@ class Fault(StrEnum):
     MALFORMED = "malformed boxes"
     MISSING_IMAGE = "missing images"
     BROKEN_IMAGE = "unreadable images"
+    CHANGED_IMAGE = "images that changed after their review"
     OTHER_SIZE = "images of another shape than their labels say"
     UNLABELLED = "images with no label file"
     UNLISTED = "label files in no split"
@@ -87,6 +88,9 @@ class LabelSet:
 
     def subset(self, indices: Sequence[int]) -> Self:
         return replace(self, examples=[self.examples[index] for index in indices])
+
+    def without(self, paths: Collection[object]) -> Self:
+        return replace(self, examples=[example for example in self.examples if example.path not in paths])
 
     def most_crowded(self, count: int) -> Self:
         return replace(self, examples=sorted(self.examples, key=lambda example: -(~example.crowd).sum())[:count])

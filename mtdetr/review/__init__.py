@@ -1,1 +1,1 @@
-"""A pool in the FiftyOne App."""
+"""A pool in the FiftyOne App, and people's corrections on their way home."""

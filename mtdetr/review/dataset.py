@@ -1,62 +1,142 @@
-"""The FiftyOne dataset that belongs to a pool: its name, fields and first view."""
+"""The FiftyOne dataset that a pool opens in: its name, fields and classes."""
 
 import re
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
 import fiftyone as fo
-from fiftyone.core.odm.dataset import ActiveFields
+from fiftyone.core.odm.dataset import ActiveFields, SidebarGroupDocument
 
-from mtdetr.errors import refuse_newer_format
+from mtdetr.console import say
+from mtdetr.data.formats.fiftyone_samples import FORMAT_VERSION, INFO_KEY, LABELS, declared_classes
+from mtdetr.data.labels import LabelSet
+from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
+from mtdetr.review.lookup import datasets_of, model_classes
 
-FORMAT_VERSION = 1
-INFO_KEY = "mtdetr"
-FIRST_VIEW = "most-uncertain-first"
 # The App's own choice is a hash of the name, which often gives two classes nearly the same colour.
 CLASS_COLORS = ("#ff3b30", "#00c853", "#2979ff", "#ffab00", "#d500f9", "#00b8d4", "#ff80ab", "#8d6e63", "#aeea00")
+FIELDS = {
+    "path": (fo.StringField, "The image, as the pool names it"),
+    "stamp": (fo.StringField, "The image's size and time"),
+    "digest": (fo.StringField, "Recognises the image if its time changes"),
+    "pool_id": (fo.StringField, "Set for the images of the pool that was opened last"),
+    "uncertainty": (fo.FloatField, "From 0 to 1"),
+    "plan_rank": (fo.IntField, "Its place in the latest plan"),
+    "plan_reason": (fo.StringField, "Why the plan chose it"),
+    "duplicate_group": (fo.IntField, "Near-duplicates share a number"),
+    "carried_from": (fo.StringField, "The dataset that its boxes and tags were copied from"),
+    "sent": (fo.StringField, "The annotation run that has it, and a digest of its boxes there"),
+}
+BOX_FIELDS = {
+    "predictions": "The model's boxes",
+    LABELS: "The boxes to correct",
+    "proposed": "An earlier model's boxes, from which the corrections started",
+}
+SIDEBAR = {
+    "tags": ["tags", "_label_tags"],
+    "boxes": [LABELS, "predictions", "proposed"],
+    "review": ["plan_rank", "plan_reason", "uncertainty", "confused", "duplicate_group", "image_changed", "path"],
+}
+INDEXES = ("path", "tags", "uncertainty", "plan_rank", "duplicate_group")
 
 
-def open_dataset(pool: Pool) -> fo.Dataset:
-    ending = f"-{pool.manifest.id}"
-    names = [name for name in fo.list_datasets() if name.endswith(ending)]
-    if names:
-        dataset = fo.load_dataset(names[0], reload=True)
+def _absolute(pool: Pool) -> Location:
+    return pool.path.resolve() if isinstance(pool.path, Path) else pool.path
+
+
+def open_dataset(pool: Pool, classes: Sequence[str] = ()) -> fo.Dataset:
+    """`classes` are offered beside the model's. Every step can be repeated, so a kill in between does no harm."""
+    if found := datasets_of(pool, classes):
+        dataset = found[0]
     else:
-        folder = pool.path.resolve() if isinstance(pool.path, Path) else pool.path
-        title = re.sub(r"[^A-Za-z0-9]+", "-", folder.name).strip("-")[:60] or "pool"
-        dataset = fo.Dataset(title + ending, persistent=True)
-    if INFO_KEY not in dataset.info:
-        _set_up(dataset, pool)
-    refuse_newer_format(f"The dataset {dataset.name}", dataset.info[INFO_KEY]["format_version"], FORMAT_VERSION)
-    if not dataset.has_saved_view(FIRST_VIEW):
-        dataset.save_view(FIRST_VIEW, dataset.sort_by("uncertainty", reverse=True))
+        title = re.sub(r"[^A-Za-z0-9]+", "-", _absolute(pool).name).strip("-")[:60] or "pool"
+        name = f"{title}-{pool.manifest.id}"
+        dataset = fo.load_dataset(name) if fo.dataset_exists(name) else fo.Dataset(name, persistent=True)
+    _add_fields(dataset)
+    _describe(dataset, pool, classes)
+    _offer_classes(dataset, classes)
+    _arrange(dataset)
     return dataset
 
 
-def _set_up(dataset: fo.Dataset, pool: Pool) -> None:
-    """Every step can be repeated, and the last marks the dataset as ready, so a kill in between does no harm."""
-    dataset.media_type = "image"
-    dataset.add_sample_field("path", fo.StringField, description="The image, as the pool names it", read_only=True)
-    dataset.add_sample_field("stamp", fo.StringField, description="The image's size and time", read_only=True)
-    dataset.add_sample_field("uncertainty", fo.FloatField, description="From 0 to 1", read_only=True)
-    dataset.add_sample_field("image_changed", fo.BooleanField, description="The boxes are for an earlier file")
-    # Neither is read-only: the App's Annotate tab never loads if a field of boxes is.
-    for name, description in (("predictions", "The model's boxes"), ("labels", "The boxes to correct")):
-        dataset.add_sample_field(name, fo.EmbeddedDocumentField, fo.Detections, description=description)
-    dataset.create_index("path")
-    dataset.create_index("uncertainty")
+def _add_fields(dataset: fo.Dataset) -> None:
+    """Those that are missing: a dataset of an earlier release has only some."""
+    if dataset.media_type is None:
+        dataset.media_type = "image"
+    present = dataset.get_field_schema(flat=True)
 
-    classes = list(dict.fromkeys(pool.manifest.classes))
+    def add(name: str, kind: type, **options: object) -> None:
+        if name not in present:
+            dataset.add_sample_field(name, kind, **options)
+
+    for name, (kind, description) in FIELDS.items():
+        add(name, kind, description=description, read_only=True)
+    add("confused", fo.ListField, subfield=fo.StringField, description="Pairs of classes that a box is torn between")
+    add("image_changed", fo.BooleanField, description="The boxes are for an earlier file")
+    # None is read-only: the App's Annotate tab never loads if a field of boxes is.
+    for name, description in BOX_FIELDS.items():
+        add(name, fo.EmbeddedDocumentField, embedded_doc_type=fo.Detections, description=description)
+    add("predictions.detections.top_classes", fo.ListField, subfield=fo.StringField)
+    add("predictions.detections.top_scores", fo.ListField, subfield=fo.FloatField)
+    add("predictions.detections.entropy", fo.FloatField)
+    add("predictions.detections.margin", fo.FloatField)
+    for name in set(INDEXES) - set(dataset.list_indexes()):
+        dataset.create_index(name)
+
+
+def _describe(dataset: fo.Dataset, pool: Pool, named: Sequence[str]) -> None:
+    record = dataset.info.get(INFO_KEY, {})
+    earlier = LabelSet(tuple(record.get("classes", ())), tuple(record.get("category_ids", ())), [])
+    if not (own := model_classes(pool)) and not earlier.classes:
+        own = {name: number for number, name in enumerate(dict.fromkeys(named), 1)}
+    # The model's ids are those of the user's label files, so they win.
+    known = earlier.with_classes(list(own), list(own.values()))
+    opened = dict.fromkeys([*record.get("earlier_pool_ids", ()), record.get("pool_id")])
+    dataset.info[INFO_KEY] = record | {
+        "format_version": FORMAT_VERSION,
+        "pool": str(_absolute(pool)),
+        "pool_id": pool.manifest.id,
+        "earlier_pool_ids": [each for each in opened if each not in (None, pool.manifest.id)],
+        "fingerprint": pool.manifest.fingerprint,
+        "classes": list(known.classes),
+        "category_ids": list(known.category_ids),
+    }
+    dataset.save()
+
+
+def _offer_classes(dataset: fo.Dataset, named: Sequence[str]) -> None:
+    """Adds to the App's list of classes. What people have set up there stays."""
+    classes = list(dict.fromkeys([*declared_classes(dataset, LABELS), *named]))
     dataset.default_classes = classes
-    schema = {"type": "detections", "component": "dropdown", "classes": classes, "attributes": []}
-    dataset.update_label_schema("labels", schema)
-    dataset.activate_label_schemas("labels")
-    dataset.app_config.active_fields = ActiveFields(paths=["labels", "uncertainty"], exclude=False)
-    colors = [{"value": name, "color": color} for name, color in zip(classes, cycle(CLASS_COLORS))]
-    dataset.app_config.color_scheme = fo.ColorScheme(
-        color_by="value", fields=[{"path": "labels", "colorByAttribute": "label", "valueColors": colors}]
-    )
-    described = pool.manifest.model_dump(mode="json", include={"classes", "category_ids", "fingerprint"})
-    dataset.info[INFO_KEY] = {"format_version": FORMAT_VERSION, "pool_id": pool.manifest.id, **described}
+    schema = dataset.label_schemas.get(LABELS) or {"type": "detections", "attributes": []}
+    if LABELS not in dataset.label_schemas or schema.get("classes", []) != classes:
+        choice = {"component": "dropdown", "classes": classes} if classes else {"component": "text"}
+        dataset.update_label_schema(LABELS, schema | choice)
+    dataset.activate_label_schemas(LABELS)
+    if not classes:
+        say("There is no model yet, so there are no classes to choose from. Name them with --classes cat,dog.")
+
+
+def _arrange(dataset: fo.Dataset) -> None:
+    """The App's sidebar and colours, as far as people have not chosen their own."""
+    config = dataset.app_config
+    config.active_fields = config.active_fields or ActiveFields(paths=[LABELS, "tags"], exclude=False)
+    if not config.sidebar_groups:
+        shown = {path for paths in SIDEBAR.values() for path in paths}
+        rest = [path for group in config.default_sidebar_groups(dataset) for path in group.paths if path not in shown]
+        metadata = [path for path in rest if path.startswith("metadata.")]
+        folded = {"metadata": metadata, "more": [path for path in rest if path not in metadata]}
+        config.sidebar_groups = [
+            SidebarGroupDocument(name=name, paths=paths, expanded=name in SIDEBAR)
+            for name, paths in (SIDEBAR | folded).items()
+        ]
+    ours = {"path": LABELS, "colorByAttribute": "label", "valueColors": []}
+    config.color_scheme = config.color_scheme or fo.ColorScheme(color_by="value", fields=[ours])
+    for field in (field for field in config.color_scheme.fields or [] if field["path"] == LABELS):
+        colors = field.get("valueColors") or []
+        taken = {entry["value"] for entry in colors}
+        pairs = zip(dataset.default_classes, cycle(CLASS_COLORS))
+        field["valueColors"] = [*colors, *({"value": n, "color": color} for n, color in pairs if n not in taken)]
     dataset.save()

@@ -2,14 +2,20 @@
 
 import hashlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import ExifTags, Image
 from platformdirs import user_cache_path
 
+from mtdetr.data.formats.fiftyone_samples import stamp_text
 from mtdetr.data.images import read_image
+from mtdetr.database import Document
+from mtdetr.errors import ImageError
 from mtdetr.files import replacing
-from mtdetr.locations import Location, located
-from mtdetr.pool.rows import Row
+from mtdetr.locations import Location, Stamp
+
+if TYPE_CHECKING:
+    from mtdetr.pool.rows import Row  # It imports torch, which the App's server does without.
 
 # Hidden, so that neither a Parquet reader nor a search for images walks into it.
 PREVIEWS_NAME = ".previews"
@@ -17,17 +23,17 @@ BROWSER_FORMATS = frozenset({"JPEG", "MPO", "PNG", "WEBP"})
 BROWSER_SUFFIXES = frozenset({".jpeg", ".jpg", ".png", ".webp"})
 
 
-def local_folder(pool: Location) -> Path:
+def _local_folder(pool: Location) -> Path:
     """Where review keeps its own files: in the pool, or for one on S3 in the user's cache."""
     if isinstance(pool, Path):
         return pool.resolve()
     return user_cache_path("mtdetr") / "pools" / hashlib.sha256(bytes(pool)).hexdigest()[:16]
 
 
-def preview_path(pool: Location, row: Row) -> Path:
+def preview_path(pool: Location, row: "Row") -> Path:
     """A changed image gets a new name, which no browser has cached."""
     digest = hashlib.sha256(repr((row.path, *row.stamp)).encode()).hexdigest()
-    return local_folder(pool) / PREVIEWS_NAME / digest[:2] / f"{digest[2:26]}.jpg"
+    return _local_folder(pool) / PREVIEWS_NAME / digest[:2] / f"{digest[2:26]}.jpg"
 
 
 def _shows_upright(path: Path) -> bool:
@@ -41,12 +47,23 @@ def _shows_upright(path: Path) -> bool:
         return image.getexif().get(ExifTags.Base.Orientation, 1) == obeyed.get(ExifTags.Base.Orientation, 1)
 
 
-def file_to_show(pool: Location, row: Row) -> Path:
-    """The image itself where that will do, or else an upright copy of the same size. The App reads no S3."""
-    if isinstance(image := located(row.path), Path) and _shows_upright(image):
-        return image
-    preview = preview_path(pool, row)
+def _write_preview(image: str, preview: Path) -> None:
     if not preview.exists():
         with replacing(preview) as partial:
-            read_image(row.path).save(partial, "JPEG", quality=95)
+            read_image(image).save(partial, "JPEG", quality=95)
+
+
+def file_to_show(pool: Location, row: "Row") -> Path:
+    """For an image on this machine: itself where that will do, or else an upright copy of the same size."""
+    if _shows_upright(Path(row.path)):
+        return Path(row.path)
+    _write_preview(row.path, preview := preview_path(pool, row))
     return preview
+
+
+def fetch_preview(sample: Document) -> None:
+    """Makes the file that a sample shows, if it is missing. The App reads no S3, and few images are ever seen."""
+    if not (preview := Path(sample["filepath"])).exists():
+        if (stamp := Stamp.of(sample["path"])) is None or stamp_text(stamp) != sample["stamp"]:
+            raise ImageError(sample["path"], "it is gone or has changed since `mtdetr pseudolabel`")
+        _write_preview(sample["path"], preview)

@@ -2,16 +2,27 @@
 
 import asyncio
 import os
+import re
 import socket
 import sys
 import time
 from pathlib import Path
 
+import fiftyone as fo
+from fiftyone.core.odm import get_db_conn
 from fiftyone.core.service import Service
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mtdetr.console import say
+from mtdetr.data.formats.fiftyone_samples import INFO_KEY, LABELS
 from mtdetr.errors import UserError
+from mtdetr.files import write_text
 from mtdetr.review.ports import LOOPBACK
+from mtdetr.review.previews import PREVIEWS_NAME, fetch_preview
 
+PLUGIN = Path(__file__).with_name("plugin")
 # The App's pages ask for fonts and more from other hosts, whatever its telemetry setting. This makes browsers refuse.
 OWN_HOST_ONLY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
@@ -44,6 +55,52 @@ class AppServer(Service):
         raise UserError('The FiftyOne App did not start; its output is above. Try `pip install -U ".[review]"`.')
 
 
+def install_plugin() -> None:
+    """FiftyOne finds plugins in one folder only. There, the user's own App has ours too."""
+    for file in (PLUGIN / "__init__.py", PLUGIN / "fiftyone.yaml"):
+        target, text = Path(fo.config.plugins_dir, "mtdetr", file.name), file.read_text(encoding="utf-8")
+        if not target.is_file() or target.read_text(encoding="utf-8") != text:
+            write_text(target, text)
+
+
+def _fetch_if_missing(file: str) -> None:
+    if PREVIEWS_NAME in Path(file).parts and not Path(file).exists():
+        database = get_db_conn()
+        for dataset in database.datasets.find({f"info.{INFO_KEY}": {"$exists": True}}, ["sample_collection_name"]):
+            if sample := database[dataset["sample_collection_name"]].find_one({"filepath": file}):
+                try:
+                    return fetch_preview(sample)
+                except UserError as error:
+                    return say(str(error))
+
+
+def _refusal(request: Request) -> str:
+    """Why a request would cost someone their work, or nothing."""
+    from fiftyone.server.events import get_state
+
+    if request.method != "GET" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        return "Requests from other sites are refused."  # Any open page could otherwise run operators.
+    is_edit = request.method == "PATCH" and re.fullmatch(r"/dataset/\w+/sample/\w+", request.url.path)
+    if is_edit and (view := get_state().view) is not None:
+        hidden = {path.partition(".")[0] for path in view._get_filtered_fields() or ()}
+        if LABELS in hidden:
+            return "Not saved: this view hides some boxes, which saving would delete. Filter in the sidebar instead."
+    return ""
+
+
+def _around(app: ASGIApp) -> ASGIApp:
+    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            if reason := _refusal(request := Request(scope)):
+                say(reason)
+                return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
+            if scope["path"] == "/media":
+                await asyncio.to_thread(_fetch_if_missing, request.query_params.get("filepath", ""))
+        await app(scope, receive, send)
+
+    return handle
+
+
 def _serve(port: int) -> None:
     # FiftyOne's launcher sets this for all it starts, and with it set the server would not connect to the database.
     os.environ.pop("FIFTYONE_DISABLE_SERVICES", None)
@@ -59,7 +116,7 @@ def _serve(port: int) -> None:
     config = OwnHostOnly()
     config.bind = [f"{LOOPBACK}:{port}"]
     set_port(port)
-    asyncio.run(serve(app, config))
+    asyncio.run(serve(_around(app), config))  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from mtdetr.config import Config
 from mtdetr.data.formats.lists import list_home
+from mtdetr.database import DATASET_PREFIX
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.locations import is_address
 from mtdetr.model.detector import Detector
 from mtdetr.model.sources import read_detector
-from mtdetr.settings import Settings, build_config, default_data
+from mtdetr.settings import Settings, build_config, label_sources
 from mtdetr.training.adapt import adapted_settings
 from mtdetr.training.selection import TrainingData, select_data
 from mtdetr.training.team import Team
@@ -29,16 +30,18 @@ class Job:
 
     @property
     def name(self) -> str:
-        source = Path(str(self.config.data)).resolve()
+        first = self.config.data[0]
+        source = Path(first).resolve()
         folder = source if source.is_dir() else list_home(source)
-        title = re.sub(r"[^A-Za-z0-9_]+", "-", folder.name).strip("-") or "run"
+        name = first.removeprefix(DATASET_PREFIX) if first.startswith(DATASET_PREFIX) else folder.name
+        title = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-") or "run"
         return f"{title}-{self.config.preset}-{self.digest[:8]}"
 
 
 def completed(given: Settings) -> Settings:
     """With the two settings that can't be left to a preset."""
     device = choose_device(given.get("device") and str(given["device"]))
-    return {"preset": "default" if device.type == "cuda" else "small"} | given | {"data": default_data(given)}
+    return {"preset": "default" if device.type == "cuda" else "small"} | given | {"data": label_sources(given)}
 
 
 def resolve_job(given: Settings, team: Team) -> Job:
@@ -66,7 +69,11 @@ def with_absolute_paths(config: Config) -> Settings:
     settings["unlabeled"] = [
         pool if is_address(pool) else str(Path(pool).expanduser().absolute()) for pool in config.unlabeled
     ]
-    for key in ("data", "val", "init", "backbone_weights"):
-        if settings[key] and Path(settings[key]).expanduser().exists():
-            settings[key] = str(Path(settings[key]).expanduser().resolve())
-    return settings
+    sources = list(map(_resolved, config.data))
+    settings["data"] = sources if len(sources) > 1 else sources[0]
+    return settings | {key: _resolved(settings[key]) for key in ("val", "init", "backbone_weights") if settings[key]}
+
+
+def _resolved(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,15 @@ import numpy as np
 from mtdetr.config import Config
 from mtdetr.console import say
 from mtdetr.data.coco import read_coco, write_coco
-from mtdetr.data.dataset import UNNAMED, read_dataset
+from mtdetr.data.corrections import Corrections
+from mtdetr.data.dataset import read_dataset
+from mtdetr.data.identity import originals
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.listing import find_images
 from mtdetr.errors import UserError
 from mtdetr.locations import Location
 from mtdetr.runs import RunFolder
+from mtdetr.training.sources import Source, copies_among, joined, read_source
 
 FEWEST_FOR_HOLDOUT = 20
 LARGEST_HOLDOUT = 200
@@ -27,6 +30,7 @@ class TrainingData:
     labelled: LabelSet
     unlabelled: list[Location]
     validation: LabelSet | None
+    corrections: Corrections | None = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.labelled.classes, self.labelled.category_ids)).encode())
@@ -77,28 +81,38 @@ def hold_out(labels: LabelSet, count: int, random: np.random.Generator) -> tuple
     return labels.subset([i for i in range(len(found_in)) if i not in held]), labels.subset(sorted(held))
 
 
-def _read_labels(config: Config) -> tuple[LabelSet, LabelSet | None, set[Path]]:
-    """Training labels, validation labels with the same classes, and the images of any test split."""
-    assert config.data is not None
-    dataset = read_dataset(config.data)
-    labelled = dataset.split("train", UNNAMED)
-    others = {name: labels for name, labels in dataset.splits.items() if labels is not labelled}
-    validation: LabelSet | None
-    if config.val is not None:
-        validation = read_dataset(config.val).split("val", "test")
-    else:
-        validation = dataset.split("val") if "val" in others else None
-    labelled.mention_skipped()
+def _read_sources(config: Config) -> tuple[list[Source], LabelSet | None]:
+    """With the validation labels of them all."""
+    validation = None if config.val is None else read_dataset(config.val).split("val", "test")
+    sources = [read_source(name, first=not place, validation=validation) for place, name in enumerate(config.data)]
     if validation is not None:
         validation.mention_skipped()
-        validation.check_classes(labelled.used_classes(), "the training labels")
-        validation = validation.with_classes(labelled.classes, labelled.category_ids)
-    if UNNAMED in others and others[UNNAMED].paths() != (validation.paths() if validation else set()):
-        raise UserError(
-            f"{config.data} has a train file and another whose name has no split in it. Merge them, name one as DATA, "
-            "or put val or test in the other's name."
-        )
-    return labelled, validation, others["test"].paths() if "test" in others else set()
+    elif own := [source.validation for source in sources if source.validation]:
+        validation = joined(own[0], own[1:])
+    if validation is not None:
+        taught = {name for source in sources if source.training for name in source.training.used_classes()}
+        validation.check_classes(taught, "the training labels")
+    return sources, validation
+
+
+def _holdout(labelled: LabelSet, config: Config, random: np.random.Generator) -> LabelSet | None:
+    if not config.holdout or len(labelled.examples) < FEWEST_FOR_HOLDOUT:
+        return None
+    _, aside = hold_out(labelled, min(round(config.holdout * len(labelled.examples)), LARGEST_HOLDOUT), random)
+    run = RunFolder.around(Path(config.init).expanduser()) if config.init else None
+    if run and run.validation.exists() and (seen := stored_labels(run.labelled)):
+        # With more labels the draw differs, and takes images that the starting model has learned.
+        learned = originals(labelled.paths(), seen.paths())
+        if aside.paths() & learned.keys():
+            unseen = labelled.without(learned)
+            count = min(len(aside.examples), len(unseen.examples))
+            earlier = originals(unseen.paths(), read_coco(run.validation).paths())
+            again = unseen.without(unseen.paths() - earlier.keys())
+            aside = again if again.examples or not count else hold_out(unseen, count, random)[1]
+    if not any(aside.box_counts()):
+        return None
+    say(f"There is no validation set, so {len(aside.examples)} labelled images are held out as one.")
+    return aside
 
 
 def _existing_images(source: str) -> set[Location]:
@@ -116,10 +130,12 @@ def _existing_images(source: str) -> set[Location]:
 
 
 def select_data(config: Config) -> TrainingData:
-    labelled, validation, test_images = _read_labels(config)
+    sources, validation = _read_sources(config)
+    labelled, later = sources[0].training, [source.training for source in sources[1:] if source.training]
+    assert labelled is not None
     if validation is not None and (shared := labelled.paths() & validation.paths()):
-        labelled = replace(labelled, examples=[e for e in labelled.examples if e.path not in shared])
-        if not labelled.examples:
+        labelled = labelled.without(shared)
+        if not labelled.examples and not later:
             raise UserError("Every labelled image is also a validation image. Leave out --val to hold some out.")
         say(f"{len(shared)} labelled images are also validation images, and are not trained on.")
 
@@ -133,19 +149,38 @@ def select_data(config: Config) -> TrainingData:
         pool |= labelled.paths()
         labelled = labelled.subset(sorted(random.permutation(len(labelled.examples))[: config.label_count]))
 
-    if validation is None and config.holdout and len(labelled.examples) >= FEWEST_FOR_HOLDOUT:
-        rest, aside = hold_out(labelled, min(round(config.holdout * len(labelled.examples)), LARGEST_HOLDOUT), random)
-        if any(aside.box_counts()):
-            labelled, validation = rest, aside
-            say(f"There is no validation set, so {len(aside.examples)} labelled images are held out as one.")
+    original = set() if sources[0].corrections else labelled.paths()
+    if validation is None:
+        # From the first source if it is large enough, so that round after round is scored on the same images.
+        if len(labelled.examples) < FEWEST_FOR_HOLDOUT:
+            labelled, later = joined(labelled, later), []
+        if validation := _holdout(labelled, config, random):
+            labelled = labelled.without(validation.paths())
     if validation is None:
         say("There is no validation set, so there will be no AP and no fitted thresholds. Name one with --val.")
+    labelled = joined(labelled, later)
+
+    test = {path for source in sources for path in source.test}
+    held = validation.paths() if validation else set()
+    if len(sources) > 1 or sources[0].corrections:
+        # These labels come with copies of their images, or are of images that nobody has kept apart from validation.
+        pool -= originals(pool, labelled.paths() | held | test).keys()
+        leaks = {*originals(labelled.paths(), held | test), *copies_among(labelled.paths() - original, held)}
+        if leaks:
+            labelled = labelled.without(leaks)
+            say(f"{len(leaks)} labelled images are validation or test images, or copies, and are not trained on.")
     if not any(labelled.box_counts()):
         raise UserError("The images chosen for training have no boxes. Raise --label-count, or choose another --seed.")
 
-    pool -= labelled.paths() | test_images | (validation.paths() if validation else set())
+    pool -= labelled.paths() | test | held
     unlabelled = sorted(pool, key=lambda path: (not isinstance(path, Path), path))
-    return TrainingData(labelled, [] if config.supervised_only else unlabelled, validation)
+    reviews = [source.corrections for source in sources if source.corrections]
+    return TrainingData(
+        labelled,
+        [] if config.supervised_only else unlabelled,
+        validation and validation.with_classes(labelled.classes, labelled.category_ids),
+        sum(reviews, Corrections()) if reviews else None,
+    )
 
 
 def store_selection(data: TrainingData, run: RunFolder) -> None:

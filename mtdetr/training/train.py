@@ -2,15 +2,18 @@
 
 import errno
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from mtdetr.console import say
+from mtdetr.data.corrections import Corrections
+from mtdetr.database import DATASET_PREFIX
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer, write_text
@@ -27,6 +30,9 @@ from mtdetr.training.start import starting_detector
 from mtdetr.training.state import State
 from mtdetr.training.team import StepError, Team, assembled
 
+if TYPE_CHECKING:
+    import fiftyone as fo
+
 AnyPath = str | os.PathLike[str]
 
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -41,6 +47,8 @@ class Run:
     """Of the kept teacher, in percent; None with no validation data."""
     supervised_ap: float | None
     """Of the best teacher before any unlabelled image was used."""
+    corrections: Corrections | None = None
+    """What people did to the model's boxes in the reviewed labels, if there were any."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -50,7 +58,7 @@ class Run:
 
 
 def train(
-    data: AnyPath | None = None,
+    data: "AnyPath | fo.Dataset | Sequence[AnyPath | fo.Dataset] | None" = None,
     *,
     unlabeled: AnyPath | Sequence[AnyPath] | None = None,
     val: AnyPath | None = None,
@@ -69,12 +77,15 @@ def train(
 ) -> Run:
     """Trains on the labels in `data`, then on `unlabeled` images too. The same call again resumes.
 
+    `data` can be a list, and FiftyOne datasets can be in it. An image that is in two has the boxes of the later.
     `settings` takes any key of `mtdetr.config.Config`, dotted or nested, and `config` a YAML file of them.
     `time` is in seconds, or text such as "30m". Under torchrun, every process calls this and gets the same result.
     """
     started = monotonic()
     pools = [unlabeled] if isinstance(unlabeled, str | os.PathLike) else unlabeled
-    options: Settings = {key: path and os.fspath(path) for key, path in (("data", data), ("val", val), ("init", init))}
+    options: Settings = {key: path and os.fspath(path) for key, path in (("val", val), ("init", init))}
+    sources = data if isinstance(data, list | tuple) else [] if data is None else [data]
+    options["data"] = list(map(_source_name, sources)) or None
     options |= {"unlabeled": [os.fspath(pool) for pool in pools] if pools else None, "preset": preset, "seed": seed}
     options |= {"label_count": label_count, "supervised_only": supervised_only, "device": device, "devices": devices}
     named = {key: value for key, value in options.items() if value is not None}
@@ -95,6 +106,14 @@ def train(
             raise
 
 
+def _source_name(source: "AnyPath | fo.Dataset") -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if "fiftyone" in sys.modules and isinstance(source, sys.modules["fiftyone"].Dataset):
+        return DATASET_PREFIX + source.name
+    raise UserError(f"A {type(source).__name__} is no label source. Give a path, or a whole FiftyOne dataset.")
+
+
 def _lead(given: Settings, out: AnyPath | None, team: Team, started: float) -> Run:
     job = resolve_job(given, team)
     run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
@@ -109,7 +128,7 @@ def _lead(given: Settings, out: AnyPath | None, team: Team, started: float) -> R
             f"Can't write to {run.path}: {error.strerror}. Free some space, and the same command goes on."
         ) from None
     assert record.kept is not None
-    return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None)
+    return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None, job.data.corrections)
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from mtdetr.pool.store import open_pool
 from mtdetr.review.ports import free_port
 from tests.pool.pools import made_up_row, write_images, write_pool
 from tests.pool.s3_server import bucket, s3_server  # noqa: F401
@@ -20,7 +21,7 @@ def installed():
 def private_environment(home):
     """FiftyOne keeps its database and settings under the home folder."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FIFTYONE_")}
-    return kept | {"HOME": str(home), "USERPROFILE": str(home)}
+    return kept | {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache"), "USERPROFILE": str(home)}
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def environment(installed, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def fo(installed, tmp_path_factory):
+def fiftyone(installed, tmp_path_factory):
     """FiftyOne in this process, on a MongoDB of its own that FIFTYONE_DATABASE_URI names."""
     home, port = tmp_path_factory.mktemp("mongodb"), free_port(0)
     command = ["mongod", "--dbpath", home, "--port", str(port), "--bind_ip", "127.0.0.1", "--nounixsocket"]
@@ -43,7 +44,7 @@ def fo(installed, tmp_path_factory):
                     patch.setenv(name, value)
                 import fiftyone
 
-                from mtdetr.review.database import connect
+                from mtdetr.database import connect
 
                 assert fiftyone.config.database_uri == variables["FIFTYONE_DATABASE_URI"], "imported too early"
                 connect()
@@ -51,6 +52,25 @@ def fo(installed, tmp_path_factory):
             fiftyone.core.odm.database._disconnect()
         finally:
             mongod.terminate()
+
+
+@pytest.fixture
+def fo(fiftyone, tmp_path, monkeypatch):
+    """With no datasets, since work is carried from one to the next."""
+    monkeypatch.setenv("FIFTYONE_DATABASE_URI", fiftyone.config.database_uri)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    yield fiftyone
+    fiftyone.delete_datasets("*")
+
+
+@pytest.fixture
+def load(fo, monkeypatch):
+    """Brings a pool's dataset up to date, without the plot, which takes the longest."""
+    from mtdetr.review import plot
+    from mtdetr.review.preparing import prepare
+
+    monkeypatch.setattr(plot, "show_embeddings", lambda *_: None)
+    return lambda folder, classes=(): prepare(open_pool(folder), classes)
 
 
 @pytest.fixture

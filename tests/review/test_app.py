@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from urllib.error import HTTPError
 from urllib.parse import quote, urljoin
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+from mtdetr import database
 from mtdetr.errors import UserError
 from mtdetr.review import app
 
@@ -52,6 +54,8 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
             query = json.dumps({"query": "{ doNotTrack estimatedDatasetCount }"}).encode()
             answer = fetch(Request(urljoin(url, "/graphql"), query, {"Content-Type": "application/json"}))
             assert json.load(answer)["data"] == {"doNotTrack": True, "estimatedDatasetCount": 1}
+            with pytest.raises(HTTPError, match="403"):
+                fetch(Request(urljoin(url, "/graphql"), query, {"Sec-Fetch-Site": "cross-site"}))
 
             run.send_signal(signal.SIGINT)
             # The pipes close only when the App's and the database's keepers have ended too.
@@ -63,7 +67,8 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
 
 
 CONNECT_WHEN_TOLD = """
-from mtdetr.review.database import connect, get_db_conn
+from fiftyone.core.odm import get_db_conn
+from mtdetr.database import connect
 
 print(flush=True)
 input()
@@ -88,7 +93,7 @@ def test_two_commands_that_start_at_once_share_one_database(environment):
 
 
 def test_a_missing_fiftyone_names_the_install(pool, monkeypatch):
-    monkeypatch.setattr(app, "find_spec", lambda name: None)
+    monkeypatch.setattr(database, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r'pip install "\.\[review\]"'):
         app.review(pool)
 
@@ -99,7 +104,7 @@ def test_a_port_in_use_is_refused(installed, pool):
 
 
 def test_a_missing_mongod_names_the_command_that_gets_it(fo, tmp_path, monkeypatch):
-    from mtdetr.review.database import connect
+    from mtdetr.database import connect
 
     monkeypatch.setattr(fo.config, "database_uri", None)
     monkeypatch.setattr(fo.constants, "FIFTYONE_DB_BIN_DIR", str(tmp_path))
@@ -109,7 +114,7 @@ def test_a_missing_mongod_names_the_command_that_gets_it(fo, tmp_path, monkeypat
 
 
 def test_only_a_database_in_the_same_folder_is_joined(fo, tmp_path):
-    from mtdetr.review.database import _service_name
+    from mtdetr.database import _service_name
 
     ours, theirs = str(tmp_path / "ours"), str(tmp_path / "theirs")
     command = [sys.executable, "-c", "print(flush=True); input()", "--51-service", "db", "--dbpath", theirs]

@@ -10,19 +10,6 @@ from mtdetr.s3 import S3Path
 from tests.pool.pools import made_up_row, write_image, write_pool
 
 
-@pytest.fixture
-def load(fo):
-    from mtdetr.review.dataset import open_dataset
-    from mtdetr.review.importing import import_pool
-
-    def load(folder):
-        pool = open_pool(folder)
-        dataset = open_dataset(pool)
-        return dataset, import_pool(pool, dataset)
-
-    return load
-
-
 def documents(dataset):
     return {sample["path"]: sample for sample in dataset._sample_collection.find()}
 
@@ -30,23 +17,32 @@ def documents(dataset):
 def test_samples_hold_the_thresholded_boxes_most_uncertain_first(load, pool, images):
     dataset, imported = load(pool)
     assert (imported, dataset.persistent, dataset.active_label_schemas) == (5, True, ["labels"])
-    assert dataset.load_saved_view("most-uncertain-first").values("filepath") == [str(path) for path in images[::-1]]
+    assert dataset.load_saved_view("uncertain").values("filepath") == [str(path) for path in images[::-1]]
     sample = dataset.first()
     assert [(box.label, round(box.confidence, 2), box.bounding_box) for box in sample.labels.detections] == [
         ("$dog <b>", 0.9, [0.25, 0.25, 0.25, 0.75]),
         ("cat", 0.6, pytest.approx([0.1, 0.1, 0.2, 0.4])),
     ]
-    assert sample.predictions == sample.labels
+    dog, cat = sample.predictions.detections
+    assert [dog.id, cat.id] == [box.id for box in sample.labels.detections]
+    assert (cat.top_classes, cat.top_scores) == (["cat", "$dog <b>"], pytest.approx([0.6, 0.1]))
+    assert (cat.margin, cat.entropy) == pytest.approx((0.3, 0.898), abs=1e-3)
 
 
-def test_a_pool_and_images_on_s3_are_shown_from_local_copies(load, bucket, images, tmp_path):
+def test_images_on_s3_are_fetched_only_when_they_are_looked_at(load, bucket, images, tmp_path, capsys):
+    from mtdetr.review.server import _fetch_if_missing
+
     source = bucket.upload(images[0].parent, "images")
     pool = write_pool(S3Path.parse(bucket / "pool"), [made_up_row(f"{source}/{path.name}") for path in images])
     bucket.put(f"images/{images[0].name}", b"changed since")
     dataset, imported = load(pool)
-    assert (imported, load(pool)[1]) == (4, 0)
-    assert sorted(dataset.values("path")) == [f"{source}/{path.name}" for path in images[1:]]
-    assert all(Path(file).is_relative_to(tmp_path) and Path(file).is_file() for file in dataset.values("filepath"))
+    assert (imported, load(pool)[1]) == (5, 0)
+    files = list(map(Path, dataset.sort_by("path").values("filepath")))
+    assert all(file.is_relative_to(tmp_path) for file in files)
+    for file in files[:2]:
+        _fetch_if_missing(str(file))
+    assert [file.exists() for file in files] == [False, True, False, False, False]
+    assert "has changed" in capsys.readouterr().err
 
 
 def test_the_annotate_tab_can_describe_every_field(load, pool):
@@ -61,9 +57,16 @@ def test_raw_documents_are_laid_out_like_those_of_fiftyone(fo, load, pool):
 
     dataset, _ = load(pool)
     boxes = fo.Detections(detections=[fo.Detection(label="cat", bounding_box=[0.5] * 4, confidence=0.5)] * 2)
+    extras = {"top_classes": ["a", "b"], "top_scores": [0.5] * 2, "entropy": 0.5, "margin": 0.5}
+    predicted = fo.Detections(
+        detections=[fo.Detection(label="cat", bounding_box=[0.5] * 4, confidence=0.5, **extras)] * 2
+    )
     metadata = fo.ImageMetadata(size_bytes=1, mime_type="image/png", width=1, height=1)
-    fields = {"path": "theirs", "stamp": "", "uncertainty": 0.5, "image_changed": False}
-    dataset.add_sample(fo.Sample("a.png", metadata=metadata, labels=boxes, predictions=boxes, **fields))
+    fields = {"path": "theirs", "stamp": "", "digest": "", "pool_id": "", "uncertainty": 0.5, "confused": []}
+    dataset.add_sample(
+        fo.Sample("a.png", metadata=metadata, labels=boxes, predictions=predicted, image_changed=False, **fields)
+    )
+    dataset._sample_collection.update_many({}, {"$unset": {"duplicate_group": ""}})
     stored = documents(dataset)
     assert layout(stored.pop("theirs")) == layout(stored.popitem()[1])
 
@@ -89,8 +92,9 @@ def test_peoples_work_outlives_new_and_changed_images(fo, load, pool, images):
     assert len(after) == len(dataset) == 6
     for path in map(str, images[:4]):
         assert after[path]["image_changed"]
-        for field in ("_id", "labels", "predictions", "tags", "note"):
+        for field in ("_id", "labels", "tags", "note"):
             assert after[path][field] == before[path][field]
+        assert after[path]["proposed"] == before[path]["predictions"]
     untouched.reload()
     assert untouched.labels.detections[0].bounding_box == [0.125, 0.125, 0.125, 0.375]
     assert (untouched.image_changed, untouched.note, untouched.metadata.width) == (False, "mine", 160)
@@ -101,7 +105,7 @@ def test_an_import_that_is_cut_short_is_finished_without_loss(fo, load, pool, mo
 
     bulk_write = Collection.bulk_write
 
-    def cut_short(collection, writes):
+    def cut_short(collection, writes, **_):
         bulk_write(collection, writes[:1])
         raise SystemExit
 

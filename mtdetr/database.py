@@ -1,26 +1,66 @@
-"""Connects FiftyOne to a MongoDB, which it starts if need be."""
+"""Connects FiftyOne to a MongoDB, which it starts if need be. FiftyOne is optional and slow, so it is imported late."""
 
 import hashlib
 import os
 import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-import fiftyone as fo
-import psutil
-from fiftyone import constants
-from fiftyone.core.odm import get_db_conn
-from fiftyone.core.service import DatabaseService, ServiceExecutableNotFound, ServiceListenTimeout
-from fiftyone.service.util import find_processes_by_args
 from filelock import FileLock
-from pymongo.errors import PyMongoError
 
 from mtdetr.errors import UserError
 
+DATASET_PREFIX = "fiftyone:"
+"""Before a dataset's name, where a path could stand."""
 SERVICE_FLAG = "--51-service"
+
+Document = dict[str, Any]
+"""As MongoDB holds it."""
+
+
+def require_fiftyone() -> None:
+    if find_spec("fiftyone") is None:
+        raise UserError('This needs FiftyOne. In the mtdetr folder, run: pip install ".[review]"')
+    os.environ["FIFTYONE_DO_NOT_TRACK"] = "true"
+
+
+def may_exist() -> bool:
+    """False if FiftyOne can't have stored anything yet. Asking FiftyOne itself takes seconds, and makes a database."""
+    home = Path.home() / ".fiftyone"
+    folder = Path(os.environ.get("FIFTYONE_DATABASE_DIR") or home / "var" / "lib" / "mongo").expanduser()
+    elsewhere = any(map(os.environ.get, ("FIFTYONE_DATABASE_URI", "FIFTYONE_CONFIG_PATH")))
+    signs = elsewhere or (home / "config.json").exists() or (folder / "WiredTiger").exists()
+    return signs and find_spec("fiftyone") is not None
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Sends FiftyOne's chatter to stderr. Its logger and the processes that it starts keep to that after the block."""
+    require_fiftyone()
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            connect()
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def connect() -> None:
     """A database that this starts is shared with other processes, and stops when the last of them ends."""
+    import fiftyone as fo
+    import psutil
+    from fiftyone.core.odm import get_db_conn
+    from fiftyone.core.service import DatabaseService, ServiceListenTimeout
+    from pymongo.errors import PyMongoError
+
     if fo.config.database_uri:
         try:
             get_db_conn()
@@ -44,13 +84,16 @@ def connect() -> None:
 
 
 def _find_mongod() -> None:
+    from fiftyone import constants
+    from fiftyone.core.service import DatabaseService, ServiceExecutableNotFound
+
     try:
         DatabaseService.find_mongod()
     except ServiceExecutableNotFound:
         mongod = shutil.which("mongod")
         if mongod is None:
             raise UserError(
-                "Review needs MongoDB, and there is no mongod on PATH. Set FIFTYONE_DATABASE_URI, or get one:\n"
+                "FiftyOne needs MongoDB, and there is no mongod on PATH. Set FIFTYONE_DATABASE_URI, or get one:\n"
                 "micromamba create -y -p ~/mongodb -c conda-forge mongodb=8.0 && export PATH=$PATH:~/mongodb/bin"
             ) from None
         constants.FIFTYONE_DB_BIN_DIR = str(Path(mongod).absolute().parent)
@@ -58,6 +101,8 @@ def _find_mongod() -> None:
 
 def _service_name(folder: str) -> str:
     """FiftyOne joins any running database of the same name, even one in another folder, where edits would be lost."""
+    from fiftyone.service.util import find_processes_by_args
+
     for process in find_processes_by_args(["--dbpath", folder]):
         arguments = process.cmdline()
         if SERVICE_FLAG in arguments:

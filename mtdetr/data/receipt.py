@@ -1,0 +1,49 @@
+"""The hidden file in a folder that `mtdetr labels` wrote. It holds what the label formats have no place for."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from mtdetr.data.corrections import Corrections
+from mtdetr.data.labels import LabelSet
+from mtdetr.errors import UserError, refuse_newer_format
+from mtdetr.files import write_text
+
+FORMAT_VERSION = 1
+RECEIPT_NAME = ".mtdetr-labels.json"
+
+
+class Receipt(BaseModel):
+    format_version: int = FORMAT_VERSION
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]
+    dataset: str | None = None
+    """The FiftyOne dataset, if these are reviewed labels."""
+    corrections: Corrections | None = None
+    digest: str | None = None
+    """Of the files as they were written. None until all are in place."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / RECEIPT_NAME
+        try:
+            fields = json.loads(path.read_bytes())
+            refuse_newer_format(str(path), fields["format_version"], FORMAT_VERSION)
+            return cls.model_validate(fields)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Delete it; the labels beside it are whole without it.") from None
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / RECEIPT_NAME, self.model_dump_json(indent=2))
+
+    def restored(self, labels: LabelSet) -> LabelSet:
+        """With the ids and the unused classes that VOC can't state, and without the names that fill YOLO's gaps."""
+        labels = labels.with_classes(self.classes, self.category_ids)
+        used = [index + 1 for index, count in enumerate(labels.box_counts(crowd=True)) if count]
+        end = max([len(self.classes), *used])
+        return replace(labels, classes=labels.classes[:end], category_ids=labels.category_ids[:end])

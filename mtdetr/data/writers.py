@@ -1,0 +1,129 @@
+"""Writes labels as COCO, YOLO or Pascal VOC, laid out as their tools expect."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+from lxml import etree
+
+from mtdetr.console import say
+from mtdetr.data.coco import write_coco
+from mtdetr.data.formats.naming import is_image, key_of
+from mtdetr.data.formats.voc import CORNERS
+from mtdetr.data.formats.yolo_names import NAMES_FILE
+from mtdetr.data.labels import Example, LabelSet
+from mtdetr.errors import UserError
+
+Splits = Mapping[str, LabelSet]
+"""All share one list of classes."""
+
+MOST_YOLO_NUMBERS = 1000
+# In XML, in a path on Windows or in a list of images, these would be refused or taken for something else.
+AWKWARD = re.compile(r'^[#.\s]|["\\:\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|\s(?=(-1|0|1)?\.\w+$)')
+
+
+class FileNames:
+    """Gives each image a name in one flat folder: its own, unless that is taken or would be misread."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._repeats: dict[str, int] = {}
+
+    def choose(self, own: str) -> str:
+        name = AWKWARD.sub("_", own if is_image(own) else f"{own}.jpg")
+        stem, _, suffix = name.rpartition(".")
+        key = key_of(name)
+        while key_of(name) in self._taken or NAMES_FILE.fullmatch(f"{Path(name).stem}.txt"):
+            self._repeats[key] = self._repeats.get(key, 1) + 1
+            name = f"{stem}-{self._repeats[key]}.{suffix}"
+        self._taken.add(key_of(name))
+        return name
+
+
+def _coco(splits: Splits, folder: Path) -> None:
+    for split, labels in splits.items():
+        write_coco(labels, folder / f"{split}.json")
+
+
+def _yolo_numbers(ids: tuple[int, ...]) -> tuple[int, ...]:
+    if min(ids) >= 0 and max(ids) < max(MOST_YOLO_NUMBERS, len(ids)):
+        return ids
+    say(f"YOLO counts classes from 0, so it can't have ids from {min(ids)} to {max(ids)}. They are numbered in order.")
+    return tuple(range(len(ids)))
+
+
+def _yolo(splits: Splits, folder: Path) -> None:
+    first = next(iter(splits.values()))
+    numbers = _yolo_numbers(first.category_ids)
+    for split, labels in splits.items():
+        (folder / "labels" / split).mkdir(parents=True)
+        for example in labels.examples:
+            kept = ~example.crowd  # YOLO has no such flag, and a crowd is not one object.
+            corners = example.boxes[kept].astype(float) / ([example.width, example.height] * 2)
+            rows = [
+                f"{numbers[label]} {(x0 + x1) / 2:.6f} {(y0 + y1) / 2:.6f} {x1 - x0:.6f} {y1 - y0:.6f}\n"
+                for label, (x0, y0, x1, y1) in zip(example.labels[kept].tolist(), corners.tolist(), strict=True)
+            ]
+            (folder / "labels" / split / f"{example.path.stem}.txt").write_text("".join(rows), encoding="utf-8")
+    # Ultralytics insists on a name for every number up to the largest, and on a `val`.
+    names = {number: f"unused-{number}" for number in range(max(numbers))}
+    names |= dict(zip(numbers, first.classes, strict=True))
+    places = {split: f"images/{split}" for split in splits}
+    description = places | {"val": places.get("val", next(iter(places.values()))), "names": dict(sorted(names.items()))}
+    (folder / "data.yaml").write_text(yaml.safe_dump(description, sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def _element(parent: etree._Element, tag: str, **children: object) -> etree._Element:
+    element = etree.SubElement(parent, tag)
+    for name, value in children.items():
+        etree.SubElement(element, name).text = str(value)
+    return element
+
+
+def _voc_file(example: Example, classes: tuple[str, ...]) -> bytes:
+    root = etree.Element("annotation")
+    etree.SubElement(root, "filename").text = example.path.name
+    _element(root, "size", width=example.width, height=example.height, depth=3)
+    # Whole pixels, since most readers of VOC take nothing else.
+    corners = example.boxes.round().astype(int)
+    corners[:, :2] = corners[:, :2].clip(max=[example.width - 1, example.height - 1])
+    corners[:, 2:] = corners[:, 2:].clip(min=corners[:, :2] + 1)
+    for box, label, crowd in zip(corners.tolist(), example.labels, example.crowd, strict=True):
+        try:
+            entry = _element(root, "object", name=classes[label], pose="Unspecified", truncated=0, difficult=int(crowd))
+        except ValueError:
+            raise UserError(f"XML can't hold the class name {classes[label]!r}. Choose another --format.") from None
+        _element(entry, "bndbox", **dict(zip(CORNERS, box, strict=True)))
+    return bytes(etree.tostring(root, encoding="utf-8", pretty_print=True))
+
+
+def _voc(splits: Splits, folder: Path) -> None:
+    files, lists = folder / "Annotations", folder / "ImageSets" / "Main"
+    files.mkdir()
+    lists.mkdir(parents=True)
+    for split, labels in splits.items():
+        for example in labels.examples:
+            (files / f"{example.path.stem}.xml").write_bytes(_voc_file(example, labels.classes))
+        (lists / f"{split}.txt").write_text("".join(f"{each.path.stem}\n" for each in labels.examples), "utf-8")
+
+
+@dataclass(frozen=True)
+class Format:
+    images: str
+    """The folder for a split's images."""
+    write: Callable[[Splits, Path], None]
+    """Takes examples whose paths are bare file names."""
+
+
+FORMATS = {"coco": Format("images", _coco), "yolo": Format("images/{split}", _yolo), "voc": Format("JPEGImages", _voc)}
+
+
+def renamed(splits: Splits) -> dict[str, LabelSet]:
+    """As `Format.write` takes them."""
+    names = FileNames()
+    return {
+        split: replace(labels, examples=[replace(e, path=Path(names.choose(e.path.name))) for e in labels.examples])
+        for split, labels in splits.items()
+    }

@@ -1,0 +1,144 @@
+"""The plugin's operators, which run in the App's server."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+import fiftyone as fo
+from bson import ObjectId
+from fiftyone.operators import ExecutionContext, Operator, OperatorConfig, types
+
+from mtdetr.data.formats.fiftyone_samples import INFO_KEY, REVIEWED
+from mtdetr.errors import UserError
+from mtdetr.text import counted
+
+FORMAT_NAMES = {"coco": "COCO", "yolo": "YOLO", "voc": "Pascal VOC"}
+
+
+def mark_reviewed(dataset: fo.Dataset, ids: list[str]) -> None:
+    # `last_modified_at` stays: the App refuses to save an edit that it is still holding once that has changed.
+    update = {"$addToSet": {"tags": REVIEWED}, "$set": {"image_changed": False}}
+    dataset._sample_collection.update_many({"_id": {"$in": list(map(ObjectId, ids))}}, update)
+
+
+def plan_next_batch(dataset: fo.Dataset, budget: int) -> int:
+    from mtdetr.pool.planning import plan
+    from mtdetr.pool.store import open_pool
+    from mtdetr.review.lookup import datasets_of, taken_paths
+    from mtdetr.review.workspace import show_plan
+
+    if "pool" not in dataset.info[INFO_KEY]:
+        raise UserError("This dataset doesn't know where its pool is. Open it with `mtdetr review` once.")
+    pool = open_pool(dataset.info[INFO_KEY]["pool"])
+    picks = plan(pool.path, budget=budget, reviewed=lambda pool: taken_paths(datasets_of(pool)))
+    show_plan(pool, dataset)
+    return len(picks)
+
+
+class _Ours(Operator):
+    """Has a button on the datasets that `mtdetr review` made, and shows a user's mistake as a message."""
+
+    icon: str
+    place = types.Places.SAMPLES_GRID_ACTIONS
+    asks = True
+
+    def resolve_placement(self, context: ExecutionContext) -> types.Placement | None:
+        if context.dataset is None or INFO_KEY not in context.dataset.info:
+            return None
+        return types.Placement(self.place, types.Button(label=self.config.label, icon=self.icon, prompt=self.asks))
+
+    async def reporting(self, context: ExecutionContext, work: Callable[[], str]) -> bool:
+        """Runs `work` beside the server's loop, so that edits are saved meanwhile. Says whether it went well."""
+        try:
+            if INFO_KEY not in context.dataset.info:
+                raise UserError("This works on the datasets that `mtdetr review` made.")
+            context.ops.notify(await asyncio.to_thread(work), variant="success")
+        except (UserError, OSError) as error:
+            context.ops.notify(str(error), variant="error")
+            return False
+        return True
+
+
+class MarkReviewed(_Ours):
+    icon, asks, place = "task_alt", False, types.Places.SAMPLES_VIEWER_ACTIONS
+
+    @property
+    def config(self) -> OperatorConfig:
+        description = "The boxes of the open image, or of the selected ones, count as truth from now on"
+        return OperatorConfig("mark_reviewed", "Mark reviewed", description, icon=self.icon)
+
+    async def execute(self, context: ExecutionContext) -> None:
+        """On the server's own loop: in a thread, it could fall between the reading and the saving of an edit."""
+        ids = [context.current_sample] if context.current_sample else context.selected
+        if not ids:
+            context.ops.notify("Open an image or select some first.", variant="warning")
+            return
+        mark_reviewed(context.dataset, ids)
+        context.ops.notify(f"Marked {counted(len(ids), 'image')} reviewed.", variant="success")
+        if not context.current_sample:  # With an image open, the grid stays as it is, so that the arrow leads on.
+            context.ops.clear_selected_samples()
+            context.ops.reload_dataset()
+
+
+class MarkSelectedReviewed(MarkReviewed):
+    """The same with a button above the grid, since an operator has only one."""
+
+    place = types.Places.SAMPLES_GRID_ACTIONS
+
+    @property
+    def config(self) -> OperatorConfig:
+        return OperatorConfig("mark_selected_reviewed", "Mark selected reviewed", unlisted=True)
+
+
+class PlanNextBatch(_Ours):
+    icon = "playlist_add"
+
+    @property
+    def config(self) -> OperatorConfig:
+        description = "Choose the images to annotate next, leaving out the reviewed ones"
+        return OperatorConfig("plan_next_batch", "Plan the next batch", description, icon=self.icon)
+
+    def resolve_input(self, context: ExecutionContext) -> types.Property:
+        inputs = types.Object()
+        inputs.int("budget", label="Images", default=50, min=1, required=True)
+        return types.Property(inputs)
+
+    async def execute(self, context: ExecutionContext) -> None:
+        from mtdetr.review.workspace import TO_ANNOTATE
+
+        def work() -> str:
+            return f"Planned {counted(plan_next_batch(context.dataset, context.params['budget']), 'image')}."
+
+        if await self.reporting(context, work):
+            context.ops.set_view(name=TO_ANNOTATE)
+            context.ops.reload_dataset()
+
+
+class ExportReviewed(_Ours):
+    icon = "file_download"
+
+    @property
+    def config(self) -> OperatorConfig:
+        description = "Write the reviewed images and their boxes as label files"
+        return OperatorConfig("export_reviewed", "Export reviewed labels", description, icon=self.icon)
+
+    def resolve_input(self, context: ExecutionContext) -> types.Property:
+        formats, inputs = types.RadioGroup(), types.Object()
+        for name, label in FORMAT_NAMES.items():
+            formats.add_choice(name, label=label)
+        inputs.enum("format", formats.values(), label="Format", default="coco", required=True, view=formats)
+        inputs.str("out", label="Folder", default=str(Path("reviewed").absolute()), required=True)
+        return types.Property(inputs)
+
+    async def execute(self, context: ExecutionContext) -> None:
+        def work() -> str:
+            from mtdetr.review.labels import write_reviewed
+
+            written = write_reviewed([context.dataset], context.params["format"], Path(context.params["out"]))
+            left_out = f" Left out: {len(written.skipped)}; the terminal says why." * bool(written.skipped)
+            return f"Wrote {written.path}. {written.corrections}.{left_out}"
+
+        await self.reporting(context, work)
+
+
+OPERATORS = (MarkReviewed, MarkSelectedReviewed, PlanNextBatch, ExportReviewed)

@@ -1,0 +1,90 @@
+"""Reads a run's label sources, and joins them."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from mtdetr.console import progress, say
+from mtdetr.data.copies import Lookalikes, thumbnail
+from mtdetr.data.corrections import Corrections
+from mtdetr.data.dataset import UNNAMED, read_dataset
+from mtdetr.data.identity import originals
+from mtdetr.data.images import read_reduced
+from mtdetr.data.labels import LabelSet
+from mtdetr.data.prefetch import MAX_THREADS, prefetch
+from mtdetr.errors import ImageError, UserError
+from mtdetr.text import counted
+
+DETAIL_TO_COMPARE = 256, 256
+
+
+@dataclass(frozen=True)
+class Source:
+    training: LabelSet | None
+    validation: LabelSet | None
+    test: set[Path]
+    corrections: Corrections | None
+    """If people reviewed these labels."""
+
+
+def read_source(name: str, *, first: bool, validation: LabelSet | None) -> Source:
+    """`validation` is what --val named, which replaces the source's own.
+
+    The first source must have something to train on, which a lone split is whatever it is called.
+    """
+    dataset = read_dataset(name)
+    splits = dataset.splits
+    training = dataset.split("train", UNNAMED) if first else splits.get("train") or splits.get(UNNAMED)
+    others = {split: labels for split, labels in splits.items() if labels is not training}
+    if UNNAMED in others and others[UNNAMED].paths() != (validation.paths() if validation else set()):
+        raise UserError(
+            f"{name} has a train file and another whose name has no split in it. Name each as a DATA, "
+            "or put val or test in the other's name."
+        )
+    own = None if validation or "val" not in others else dataset.split("val") if first else others["val"]
+    for labels in filter(None, (training, own)):
+        labels.mention_skipped()
+    if not any(labels.examples for labels in splits.values()):
+        raise UserError(f"{name} has no usable images. `mtdetr check` shows what was read.")
+    return Source(training, own, others["test"].paths() if "test" in others else set(), dataset.corrections)
+
+
+def joined(first: LabelSet, later: Sequence[LabelSet]) -> LabelSet:
+    """An image that is in two has the boxes of the later. Classes keep the ids that they have in the earlier."""
+    for labels in later:
+        labels = labels.with_classes(first.classes, first.category_ids)
+        examples = {example.path: example for example in first.examples}
+        known = originals(labels.paths(), examples)
+        for example in labels.examples:
+            path = known.get(example.path, example.path)
+            examples[path] = replace(example, path=path)
+        if known:
+            say(f"{counted(len(known), 'image is', 'images are')} in two sources. The boxes of the later one count.")
+        first = LabelSet(labels.classes, labels.category_ids, list(examples.values()))
+    return first
+
+
+def _picture(path: Path) -> Image.Image | None:
+    with suppress(ImageError):  # Training and evaluation name it.
+        return read_reduced(path, lambda *_: DETAIL_TO_COMPARE)[0]
+    return None
+
+
+def copies_among(paths: Collection[Path], validation: Collection[Path]) -> set[Path]:
+    """Those that look the same as a validation image, even if they were resized or saved again."""
+    if not paths or not validation:
+        return set()
+    thumbnails, found = [], set()
+    with progress("Looking for validation images", len(validation) + len(paths), "images") as bar:
+        for picture in prefetch(_picture, validation, MAX_THREADS):
+            thumbnails += [thumbnail(picture)] if picture else []
+            bar.advance()
+        lookalikes = Lookalikes(thumbnails)
+        for path, picture in zip(paths, prefetch(_picture, paths, MAX_THREADS), strict=True):
+            if picture and picture in lookalikes:
+                found.add(path)
+            bar.advance()
+    return found

@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from mtdetr.data import label_folder
+from mtdetr.data.dataset import read_dataset
+from mtdetr.data.label_folder import write_label_folder
+from mtdetr.data.labels import Example, LabelSet
+from mtdetr.data.receipt import RECEIPT_NAME, Receipt
+from mtdetr.errors import UserError
+from tests.pool.pools import write_image
+
+CLASSES = ("no", "<кот> & co", "never seen")
+NAMES = ("a/1.jpg", "b/1.jpg", "b/1.png", "1-2.jpg", "classes.jpg", "train.jpg", "#x 1.jpg", "снимок 7.JPG", "a.b.jpg")
+
+
+def example(path, index):
+    boxes = np.float32([[index, 2, 30, 20], [40, 10, 80, 40]])[: index % 3]
+    return Example(write_image(path, index), 80, 40, boxes, np.arange(len(boxes)), np.zeros(len(boxes), bool))
+
+
+@pytest.fixture
+def write(tmp_path):
+    examples = [example(tmp_path / "images" / name, index) for index, name in enumerate(NAMES)]
+
+    def write(format="coco", ids=(3, 0, 17), dataset=None, validation=0):
+        parts = {"train": examples[validation:], "val": examples[:validation]}
+        splits = {name: LabelSet(CLASSES, ids, part) for name, part in parts.items() if part}
+        write_label_folder(
+            splits, tmp_path / "out", format, Receipt(classes=CLASSES, category_ids=ids, dataset=dataset)
+        )
+        return splits
+
+    return write
+
+
+def contents(labels):
+    return {
+        each.path.read_bytes(): ([labels.classes[label] for label in each.labels], each.boxes.round(2).tolist())
+        for each in labels.examples
+    }
+
+
+@pytest.mark.parametrize("validation", [0, 2])
+@pytest.mark.parametrize("ids", [(3, 0, 17), (-1, 5, 10**12)])
+@pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
+def test_what_is_written_reads_back_whatever_the_images_are_called(write, tmp_path, format, ids, validation):
+    splits = write(format, ids, validation=validation)
+    read = read_dataset(tmp_path / "out")
+    assert (read.format, read.classes, read.splits["train"].category_ids, read.skipped) == (format, CLASSES, ids, [])
+    (tmp_path / "out" / RECEIPT_NAME).unlink()
+    for each in (read, read_dataset(tmp_path / "out")):
+        assert {name: contents(part) for name, part in each.splits.items()} == {
+            name: contents(part) for name, part in splits.items()
+        }
+
+
+def test_the_files_themselves_hold_the_users_ids(write, tmp_path):
+    write("coco")
+    assert {box["category_id"] for box in json.loads((tmp_path / "out/train.json").read_text())["annotations"]} == {
+        0,
+        3,
+    }
+    write("yolo")
+    names = yaml.safe_load((tmp_path / "out/data.yaml").read_bytes())["names"]
+    assert (list(names), names[3], names[0]) == (list(range(18)), *CLASSES[:2])
+    assert (tmp_path / "out/labels/train/1-2.txt").read_text() == "3 0.193750 0.275000 0.362500 0.450000\n"
+    assert not (tmp_path / "out/train.json").exists()
+
+
+def test_a_folder_that_may_hold_someones_work_is_left_alone(write, tmp_path):
+    write("yolo")
+    assert all(path.is_symlink() for path in tmp_path.glob("out/images/train/*"))
+    write("yolo", dataset="first")
+    assert not any(path.is_symlink() for path in tmp_path.glob("out/images/train/*"))
+    for other in (None, "second"):
+        with pytest.raises(UserError, match="holds the reviewed labels of first"):
+            write(dataset=other)
+    (edited := tmp_path / "out/labels/train/1.txt").write_text("3 0.5 0.5 0.1 0.1\n")
+    with pytest.raises(UserError, match="has been changed"):
+        write(dataset="first")
+    (tmp_path / "out" / RECEIPT_NAME).unlink()
+    with pytest.raises(UserError, match="is not empty"):
+        write()
+    assert edited.read_text().startswith("3 0.5")
+
+
+def test_a_kill_leaves_the_old_labels_or_a_folder_that_says_it_is_unfinished(write, tmp_path, monkeypatch):
+    def kill(*arguments, **options):
+        raise KeyboardInterrupt
+
+    write("voc")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(label_folder, "_place", kill)
+        write("coco")
+    assert read_dataset(tmp_path / "out").format == "voc"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", kill)
+        write("coco")
+    with pytest.raises(UserError, match="has not finished"):
+        read_dataset(tmp_path / "out")
+    write("coco")
+    assert read_dataset(tmp_path / "out").format == "coco"
