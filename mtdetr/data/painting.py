@@ -55,10 +55,11 @@ class Painting:
     ) -> None:
         self._device, self.sizes = device, [view.size for view in views]
         if paints_by_kernel(device):
-            self._source: Painting | Tensor
-            self._source, places = (
-                (pictures, pictures._places()) if isinstance(pictures, Painting) else _packed(pictures, device)
-            )
+            if isinstance(pictures, Painting):
+                self._source: Painting | Tensor = pictures
+                places = pictures._places()
+            else:
+                self._source, places = _packed(pictures, device)
             self._tables = _tables(views, places)
         else:
             self._composed = _composed(pictures._composed if isinstance(pictures, Painting) else pictures, views)

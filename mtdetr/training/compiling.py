@@ -32,12 +32,14 @@ def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
 class Compiler:
     """Until it is started, and after a failure, functions run as they are."""
 
-    def __init__(self) -> None:
-        self.active = self._failed = False
+    def __init__(self, quiet: bool) -> None:
+        self.active, self._failed, self._quiet = False, False, quiet
 
     def start(self) -> None:
-        if not self.active and not self._failed:
-            self.active = True
+        if self.active or self._failed:
+            return
+        self.active = True
+        if not self._quiet:
             say("Compiling the training step, which takes a few minutes in each stage. --set compile=off skips this.")
 
     def abandon(self, error: Exception) -> None:

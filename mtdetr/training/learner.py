@@ -98,8 +98,9 @@ class Learner:
         # Frozen weights are shared, not copied.
         frozen = {id(weight): weight for weight in self.student.parameters() if not weight.requires_grad}
         self.teacher = deepcopy(self.student, frozen).requires_grad_(False).eval()
+        self.teacher.recomputed_layers = 0
         self.class_means = ClassMeans(len(detector.card.classes), detector.backbone.channels[-1], device)
-        self.compiler = Compiler()
+        self.compiler = Compiler(quiet=team.rank > 0)
         if config.compile == "on":
             self.compiler.start()
         self.student_weights: dict[str, Tensor] = {

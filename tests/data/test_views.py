@@ -12,7 +12,7 @@ from mtdetr.boxes import to_centres, to_corners
 from mtdetr.config import Augmentation
 from mtdetr.data.batches import Draw, labelled_batch, unlabelled_batch
 from mtdetr.data.colour import distort
-from mtdetr.data.copies import Lookalikes, thumbnail
+from mtdetr.data.copies import Lookalikes, read_thumbnail, thumbnail
 from mtdetr.data.geometry import random_tiles
 from mtdetr.data.images import read_image
 from mtdetr.data.labels import Example, LabelSet
@@ -128,3 +128,12 @@ def test_an_epoch_shows_each_image_once_without_broken_ones_or_copies_of_validat
     assert {library.draw(number)[0] for number in range(14)} == set(range(12))
     with pytest.raises(UserError, match="No usable image"):
         Library(bad, image, [0], banned).draw(0)
+
+
+def test_a_large_photo_that_was_decoded_small_still_matches_its_copies(shapes, tmp_path):
+    photo = read_image(shapes / "data" / "images" / "val-000.jpg").resize((2816, 2112))
+    photo.save(tmp_path / "photo.jpg")
+    banned = Lookalikes([read_thumbnail(tmp_path / "photo.jpg")])
+    assert photo in banned
+    assert photo.resize((400, 300)) in banned
+    assert read_image(shapes / "data" / "images" / "val-001.jpg") not in banned

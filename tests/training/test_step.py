@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtdetr.settings import merge
-from mtdetr.training import compiling, learner
+from mtdetr.training import compiling, learner, memory
 from mtdetr.training.feed import feed
 from mtdetr.training.job import completed, resolve_job
 from mtdetr.training.learner import Learner
@@ -115,10 +115,19 @@ def test_a_gradient_that_is_not_finite_changes_neither_the_student_nor_the_optim
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
 
 
-def test_recomputing_the_encoder_gives_the_same_step_with_dropout(start):
-    plain, recomputing = (start("paper", **{"model.dropout": 0.1}) for _ in range(2))
-    recomputing[0].student.recomputed_layers = 1
-    assert_agree(figures_of(*recomputing, 2), figures_of(*plain, 2), 1e-6)
+def test_saving_memory_changes_neither_the_step_nor_what_is_stored(start, monkeypatch):
+    monkeypatch.setattr(memory, "KEPT_LAYERS", 0)
+    (plain, steps), (economical, _) = (start("paper", **{"model.dropout": 0.1}) for _ in range(2))
+    for detector in (plain.student, economical.student):
+        torch.manual_seed(0)
+        for buffer in detector.backbone.buffers():
+            buffer.uniform_(0.5, 1)
+    memory.economise(economical.student)
+    assert economical.student.state_dict().keys() == plain.student.state_dict().keys()
+    step = next(steps)._replace(unlabelled=None)
+    assert_agree(figures_of(economical, [step], 1), figures_of(plain, [step], 1))
+    with torch.autocast("cpu"):
+        assert economical.student.features(torch.zeros(1, 3, 32, 32))[-1].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(("recipe", "most_graphs"), [("soap", 6), ("paper", 7)])
