@@ -1,5 +1,7 @@
 """`pseudolabel` and `plan`: the commands that make and use a pool."""
 
+import atexit
+import gc
 import shlex
 from dataclasses import asdict
 from typing import Annotated
@@ -26,6 +28,7 @@ def pseudolabel(
     as_json: AsJson = False,
 ) -> None:
     """Soft-label images into a pool. The same command again resumes, and picks up new and changed images."""
+    atexit.register(gc.freeze)  # Or Python spends a second searching torch for garbage on its way out.
     done = mtdetr.pseudolabel(
         images, model, out, keep=keep, runtime=runtime, device=device, batch_size=batch_size, ray=ray
     )

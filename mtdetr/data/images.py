@@ -107,7 +107,7 @@ def _upright_rgb(stored: Image.Image) -> Image.Image:
         if values.min() < 0 or values.max() >= 2**16:
             raise ValueError("negative or 32-bit pixels have no fixed range; save it with 8 or 16 unsigned bits")
         image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.has_transparency_data:
+    if image.has_transparency_data and not (image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
     image.info = {}  # With its orientation left in, it would be turned again when it is read or saved.
@@ -140,9 +140,11 @@ def read_reduced(source: ImageSource, needed: Callable[[int, int], Size]) -> tup
     with opened(source) as image:
         width, height = _upright_size(image)
         least_width, least_height = needed(width, height)
-        for factor in (8, 4, 2) if image is not source else ():
-            # With a remainder, the last row or column would stand for fewer pixels, and shift the picture.
-            if width % factor == height % factor == 0 and min(width / least_width, height / least_height) >= factor:
-                image.draft(None, (image.width // factor, image.height // factor))
-                break
+        spare = min(width / least_width, height / least_height) if image is not source else 1
+        factor = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        size = image.width // factor, image.height // factor
+        drafted = image.draft(None, size) if factor > 1 else None
+        if drafted and image.size != size:
+            # The last row or column stands for fewer pixels than the others, and would shift the picture.
+            return _upright_rgb(image.resize(size, Image.Resampling.BILINEAR, drafted[1])), (width, height)
         return _upright_rgb(image), (width, height)

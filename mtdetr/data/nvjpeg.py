@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,10 @@ from mtdetr.data.orientation import correction, turned
 from mtdetr.data.resizing import prepare, resize
 from mtdetr.errors import ImageError
 
-MAX_PIXELS = 2048 * 2048
-"""A larger photo would take much of the GPU's memory, and Pillow decodes it at a fraction of its size."""
+PIXELS_AT_ONCE = 64_000_000
+"""Until they are resized, they take about 20 bytes each of the GPU's memory."""
+MAX_FILE_BYTES = 16_000_000
+"""Some hundreds of files wait for the decoder in memory."""
 MAX_MEAN_DIFFERENCE = 3
 """From Pillow, in grey levels. The two interpolate colour differently."""
 START_OF_IMAGE, START_OF_SCAN, END_OF_IMAGE = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
@@ -34,9 +36,10 @@ class Decoded(NamedTuple):
     size: Size
 
 
-class _Jpeg(NamedTuple):
+class Jpeg(NamedTuple):
     contents: bytes
     turn: Image.Transpose | None
+    pixel_count: int
 
 
 def has_jpeg_engine(device: torch.device) -> bool:
@@ -44,16 +47,18 @@ def has_jpeg_engine(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
-def _ordinary_jpeg(contents: bytes) -> _Jpeg | None:
+def ordinary_jpeg(contents: bytes) -> Jpeg | None:
     """Baseline, in YCbCr or grey, and whole: nvJPEG would fill in the end of a file that is cut short."""
-    if not contents.startswith(START_OF_IMAGE) or contents.find(START_OF_SCAN, contents.rfind(END_OF_IMAGE) + 1) >= 0:
+    if not contents.startswith(START_OF_IMAGE) or len(contents) > MAX_FILE_BYTES:
+        return None
+    if contents.find(START_OF_SCAN, contents.rfind(END_OF_IMAGE) + 1) >= 0:
         return None
     try:
         with opened(contents) as image:
-            channels = [channel[0] for channel in getattr(image, "layer", ())]
+            channels, count = [channel[0] for channel in getattr(image, "layer", ())], image.width * image.height
             plain_colours = len(channels) == 1 or (channels == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1)
-            suits = plain_colours and "progressive" not in image.info and image.width * image.height <= MAX_PIXELS
-            return _Jpeg(contents, correction(image)) if suits else None
+            suits = plain_colours and "progressive" not in image.info and count <= PIXELS_AT_ONCE
+            return Jpeg(contents, correction(image), count) if suits else None
     except ImageError:
         return None
 
@@ -69,17 +74,21 @@ class GpuDecoder:
         # torchvision 0.29 deprecates its decoders. If they go, `_passes_check` leaves the work to Pillow.
         warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
 
-    def __call__(self, files: Sequence[bytes]) -> list[Decoded | None]:
+    def __call__(self, jpegs: list[Jpeg]) -> list[Decoded | None]:
         """None for each file that it can't decode. The pixels are complete, and any stream may read them."""
-        jpegs = {index: jpeg for index, file in enumerate(files) if (jpeg := _ordinary_jpeg(file))}
+        if not jpegs:
+            return []
+        step = PIXELS_AT_ONCE // max(jpeg.pixel_count for jpeg in jpegs)
         with DECODING, self._backend.stream(self._stream):
-            if jpegs and self._trusted is None:
-                self._trusted = self._passes_check(next(iter(jpegs.values())))
-            decoded = dict(zip(jpegs, self._decode_what_works([*jpegs.values()]), strict=True)) if self._trusted else {}
+            if self._trusted is None:
+                self._trusted = self._passes_check(jpegs[0])
+            if not self._trusted:
+                return [None] * len(jpegs)
+            decoded = [self._decode_what_works(jpegs[start : start + step]) for start in range(0, len(jpegs), step)]
             self._wait()
-        return [decoded.get(index) for index in range(len(files))]
+        return list(chain.from_iterable(decoded))
 
-    def _passes_check(self, jpeg: _Jpeg) -> bool | None:
+    def _passes_check(self, jpeg: Jpeg) -> bool | None:
         """None if this file can't tell."""
         try:
             expected = prepare(read_image(jpeg.contents), self._config)
@@ -93,15 +102,15 @@ class GpuDecoder:
             say(f"Decoding on the CPU, because nvJPEG's pixels are off by {error:.1f} grey levels.")
         return bool(error <= MAX_MEAN_DIFFERENCE)
 
-    def _decode_what_works(self, jpegs: list[_Jpeg]) -> list[Decoded | None]:
+    def _decode_what_works(self, jpegs: list[Jpeg]) -> list[Decoded | None]:
         try:
-            return [*self._decode(jpegs)] if jpegs else []
+            return [*self._decode(jpegs)]
         except RuntimeError:  # One bad file fails them all.
             if len(jpegs) == 1:
                 return [None]
         return [decoded for jpeg in jpegs for decoded in self._decode_what_works([jpeg])]
 
-    def _decode(self, jpegs: list[_Jpeg]) -> list[Decoded]:
+    def _decode(self, jpegs: list[Jpeg]) -> list[Decoded]:
         from torchvision.io import decode_jpeg
 
         streams = [torch.from_numpy(np.frombuffer(jpeg.contents, np.uint8).copy()) for jpeg in jpegs]

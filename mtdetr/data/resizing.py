@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2 import functional as transforms
 
 from mtdetr.config import ImageConfig
 from mtdetr.data.images import ImageSource, Size, read_reduced
@@ -36,10 +36,13 @@ def read_for_network(source: ImageSource, config: ImageConfig) -> tuple[Image.Im
 
 def prepare(image: Image.Image, config: ImageConfig) -> Tensor:
     """uint8 [3, height, width], resized with antialiasing."""
-    return resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), config)
+    return resize(torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2), config)[0]
 
 
-def resize(pixels: Tensor, config: ImageConfig) -> Tensor:
-    """uint8 [..., 3, height, width] on any device. A GPU rounds once and a CPU twice, so they can differ by a level."""
-    width, height = input_size(pixels.shape[-1], pixels.shape[-2], config)
-    return transforms.resize(pixels, [height, width])
+def resize(images: Tensor, config: ImageConfig) -> Tensor:
+    """uint8 [B, 3, height, width] on any device. A GPU rounds once and a CPU twice, so they can differ by a level."""
+    size = input_size(images.shape[3], images.shape[2], config)[::-1]
+    if images.shape[2:] == size:
+        return images
+    resized = F.interpolate(images if images.is_cpu else images.float(), size, mode="bilinear", antialias=True)
+    return resized.round().to(torch.uint8) if resized.is_floating_point() else resized

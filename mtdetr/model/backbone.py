@@ -1,12 +1,13 @@
-"""A timm backbone, and the neck that turns its feature maps into the transformer's levels."""
+"""A timm backbone, and the neck that turns its feature maps into the transformer's levels.
+
+timm is imported on demand: it takes as long as torch, and an export runs without it.
+"""
 
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 
 from mtdetr.config import NORM_GROUPS, ImageConfig, ModelConfig
@@ -15,6 +16,8 @@ from mtdetr.errors import UserError
 
 def backbone_facts(name: str) -> Any:
     """timm's record of an architecture. Only its built-in names pass, so that a model file can't ask for a download."""
+    import timm
+
     try:
         facts = timm.get_pretrained_cfg(name, allow_unregistered=False) if ":" not in name else None
     except RuntimeError:
@@ -30,6 +33,8 @@ class Backbone(nn.Module):
     """`weights` is "random", "pretrained" (from the Hugging Face hub) or the path of a timm checkpoint."""
 
     def __init__(self, model: ModelConfig, image: ImageConfig, weights: str) -> None:
+        from timm.layers import freeze_batch_norm_2d
+
         super().__init__()
         fixed_size = backbone_facts(model.backbone).fixed_input_size
         if fixed_size and image.max_size is not None:
@@ -56,6 +61,8 @@ class Backbone(nn.Module):
 
 
 def _create_network(name: str, weights: str, options: dict[str, Any]) -> Any:
+    import timm
+
     if weights not in ("random", "pretrained"):
         if not Path(weights).is_file():
             raise UserError(f"backbone_weights must be pretrained, random or a file, and {weights} is none of them.")

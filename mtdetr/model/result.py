@@ -66,6 +66,9 @@ class Result:
             for corners, distribution, vector, image in zip(*arrays, images, strict=True)
         ]
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(np.concatenate([self.boxes, self.probs, self.embedding], axis=None)).all())
+
     def detections(self, threshold: float | None = None) -> Detections:
         """Each query as its best class, kept from `threshold` up; by default from the model's own for that class."""
         labels = self.probs[:, :-1].argmax(1)

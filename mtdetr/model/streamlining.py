@@ -13,6 +13,7 @@ from mtdetr.model.fused import FusedConvolution, FusedLinear
 from mtdetr.model.heads import Head
 from mtdetr.model.layout import Layout
 from mtdetr.model.transformer import EncoderLayer
+from mtdetr.model.winograd import WinogradConvolution
 
 TOKENS_PER_THREAD = 1024
 """What a CPU takes through an encoder layer at a time, so that the layer's intermediate results stay in its cache."""
@@ -23,7 +24,7 @@ def streamline(detector: Detector, device: torch.device, dtype: torch.dtype) -> 
     """In place. Afterwards it can only predict, in 16 bits only under autocast, and its weights have other names."""
     detector.requires_grad_(False).to(device)
     if isinstance(detector.backbone.network, ResNet):
-        _fuse_resnet(detector.backbone.network)
+        _fuse_resnet(detector.backbone.network, winograd=device.type == "cpu" and dtype == torch.float32)
     in_fp32 = {head.classifier for head in detector.modules() if isinstance(head, Head)}
     for part in list(detector.modules()):
         if isinstance(part, nn.Linear | nn.Conv2d | nn.ConvTranspose2d) and part not in in_fp32:
@@ -60,7 +61,7 @@ def _folded(convolution: Any, norm: Any) -> nn.Conv2d:
     return convolution
 
 
-def _fuse_resnet(network: Any) -> None:
+def _fuse_resnet(network: Any, winograd: bool) -> None:
     if _folds(network.conv1, network.bn1, network.act1):
         stem = FusedConvolution(_folded(network.conv1, network.bn1))
         _replace(network, conv1=stem, bn1=nn.Identity(), act1=nn.Identity())
@@ -68,14 +69,18 @@ def _fuse_resnet(network: Any) -> None:
         for index, block in enumerate(stage):
             if _ResidualBlock.can_replace(block):
                 # A stage's input is a feature map that the neck may still need.
-                stage[index] = _ResidualBlock(block, may_overwrite=index > 0)
+                stage[index] = _ResidualBlock(block, winograd, may_overwrite=index > 0)
 
 
 class _ResidualBlock(nn.Module):
-    def __init__(self, block: Any, may_overwrite: bool) -> None:
+    def __init__(self, block: Any, winograd: bool, may_overwrite: bool) -> None:
         super().__init__()
-        *inner, self.last = (FusedConvolution(_folded(layer, norm)) for layer, norm, _ in self._steps(block))
-        self.inner, self.shortcut = nn.Sequential(*inner), block.downsample or nn.Identity()
+        *inner, last = (_folded(layer, norm) for layer, norm, _ in self._steps(block))
+        self.inner = nn.Sequential()
+        for layer in inner:
+            kind = WinogradConvolution if winograd and WinogradConvolution.suits(layer) else FusedConvolution
+            self.inner.append(kind(layer))
+        self.last, self.shortcut = FusedConvolution(last), block.downsample or nn.Identity()
         self.copies = block.downsample is None and not may_overwrite
         if block.downsample and _folds(*block.downsample[-2:]):
             self.shortcut = nn.Sequential(*block.downsample[:-2], _folded(*block.downsample[-2:]))

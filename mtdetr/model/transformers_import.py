@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from mtdetr.config import ImageConfig, ModelConfig
@@ -134,6 +133,8 @@ def _convert(theirs: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor
 
 
 def import_transformers_model(source: Path) -> Detector:
+    from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
     folder = source if source.is_dir() else _download(source.as_posix())
     try:
         settings = json.loads((folder / "config.json").read_bytes())

@@ -2,11 +2,13 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mtdetr.errors import UserError
 from mtdetr.files import replacing
@@ -54,9 +56,18 @@ def read_card(path: Path) -> ModelCard:
         ) from None
 
 
+class _Undrawn(TorchFunctionMode):
+    """Gives zeros for random weights, whose drawing is most of the time that building a network takes."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        return function(*args, **kwargs or {})
+
+
 def assemble(card: ModelCard, weights: dict[str, Tensor], source: str | Path) -> Detector:
     # The random start is overwritten at once, and must not move the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _Undrawn():
         detector = Detector(card)
     try:
         detector.load_state_dict(weights)

@@ -1,6 +1,7 @@
 """Multi-scale deformable attention as a torch custom op."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from mtdetr.ops import cuda, twin
 from mtdetr.ops.arguments import Arguments, Gradients, checked, coordinate_dtype, dense, expect
+from mtdetr.startup import starting_up
 
 
 def deformable_attention(
@@ -52,6 +54,12 @@ class _Kernels(Protocol):
 def _kernels(arguments: Arguments) -> _Kernels:
     if arguments.value.is_cuda:
         return cuda.kernels_for(arguments.variant, arguments.value.device)
+    return _cpu_kernels()
+
+
+@cache
+@starting_up()
+def _cpu_kernels() -> _Kernels:
     from mtdetr.ops import cpu  # on demand, because numba is slow to import
 
     return cpu

@@ -15,6 +15,7 @@ from numba import types
 
 from mtdetr.ops.arguments import Variant
 from mtdetr.ops.vectors import add_scaled, dot, load, on_stack, pointer, store, zeros
+from mtdetr.startup import starting_up
 
 _SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
 # How features are stored, and the type that is computed in.
@@ -177,6 +178,7 @@ def backward(variant: Variant) -> Any:
     return _compile(kernel, "backward", variant)
 
 
+@starting_up()
 def _compile(kernel: Callable[[int, int, Any], None], name: str, variant: Variant) -> Any:
     # numba names its cache files after the function; variants that shared a name could overwrite each other's code
     # when two processes compile at once.

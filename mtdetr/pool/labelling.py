@@ -25,6 +25,9 @@ from mtdetr.pool.writer import PoolWriter, writing
 from mtdetr.runtimes.loading import load, load_fastest
 from mtdetr.runtimes.model import Model
 
+SECONDS_BETWEEN_COUNTS = 0.05
+"""Moving the bar for each image would take as long as making its row."""
+
 
 @dataclass(frozen=True)
 class Labelled:
@@ -86,10 +89,10 @@ def pseudolabel(
                 outcomes = _on_ray(order, todo, device, workers)
             elif shared and (devices := named_devices(device) or default_devices(loaded, device, count)):
                 order = replace(order, share=count // len(devices))
-                outcomes = workers.enter_context(closing(label_on(devices, order, todo.items())))
+                outcomes = workers.enter_context(closing(label_on(devices, order, todo.jobs())))
             else:
                 loaded.expect(count)
-                outcomes = order.label(loaded, todo.items())
+                outcomes = order.label(loaded, todo.jobs())
             labelled, used = _store(outcomes, writer, listed, listed - count)
     return Labelled(
         pool=folder,
@@ -122,12 +125,13 @@ def _on_ray(order: Order, todo: Worklist, device: str | None, workers: ExitStack
     workers.enter_context(ray_session())
     from mtdetr.pool.cluster import label_on_ray
 
-    return workers.enter_context(closing(label_on_ray(order, todo.items(), len(todo), device)))
+    return workers.enter_context(closing(label_on_ray(order, todo.jobs(), len(todo), device)))
 
 
 def _store(outcomes: Iterable[Outcome], writer: PoolWriter, total: int, done: int) -> tuple[int, set[Started]]:
     """How many rows there were, and what computed them."""
     rows, used = 0, set()
+    uncounted, counted_at = 0, monotonic()
     with progress("Labelling", total, "images", completed=done) as bar:
         for outcome in outcomes:
             if isinstance(outcome, Started):
@@ -138,7 +142,10 @@ def _store(outcomes: Iterable[Outcome], writer: PoolWriter, total: int, done: in
             else:
                 writer.add(outcome)
                 rows += 1
-            bar.advance()
+            uncounted += 1
+            if monotonic() - counted_at > SECONDS_BETWEEN_COUNTS:
+                bar.advance(uncounted)
+                uncounted, counted_at = 0, monotonic()
     return rows, used
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from mtdetr.errors import ImageError, UserError
 from mtdetr.pool.rows import Row
 from mtdetr.pool.worklist import Job
@@ -70,7 +68,7 @@ class Order:
                 yield Failure(path, "it appeared only after labelling had started")
             elif path.encode(errors="replace").decode() != path:
                 yield Failure(path, "its path is not UTF-8, which Parquet needs; rename it")
-            elif not all(np.isfinite(array).all() for array in (result.boxes, result.probs, result.embedding)):
+            elif not result.is_finite():
                 yield Failure(path, "the model's output is not finite")
             else:
                 yield Row.from_result(path, stamp, result, self.keep)

@@ -1,13 +1,7 @@
-"""Labels with one process for each device. Each takes more images when it is ready, and none writes to the pool.
-
-They are plain subprocesses: `multiprocessing` would run the user's script again in each, unless it guards its main.
-"""
+"""Labels with one process for each device. Each takes more images when it is ready, and none writes to the pool."""
 
 import math
-import os
 import pickle
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +11,7 @@ from queue import Empty, Queue
 
 import torch
 
+from mtdetr.children import start_module
 from mtdetr.console import say
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
@@ -52,13 +47,7 @@ class _Worker:
         self.device = device
         self.unfinished: dict[str, Job] = {}
         self.problem: str | None = None
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mtdetr.pool.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the writer, which ends the workers.
-        )
+        self.process = start_module("mtdetr.pool.worker")
 
     def attend(self, order: Order, threads: int, take: Callable[[], list[Job]], outcomes: Queue[Outcome]) -> None:
         """Returns when the process has ended."""

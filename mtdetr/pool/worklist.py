@@ -12,6 +12,10 @@ Job = tuple[str, Stamp | None]
 """An image, and its stamp if it was there when it was listed."""
 
 
+def _stamp(size: int | None, modified: int) -> Stamp | None:
+    return None if size is None else Stamp(size, modified)
+
+
 class Worklist(MutableMapping[str, Stamp | None]):
     """In the order of the paths, which are kept as bytes because a file's name need not be text."""
 
@@ -26,7 +30,7 @@ class Worklist(MutableMapping[str, Stamp | None]):
         found = self._run("SELECT size, modified FROM images WHERE path = ?", [os.fsencode(path)]).fetchone()
         if found is None:
             raise KeyError(path)
-        return None if found[0] is None else Stamp(*found)
+        return _stamp(*found)
 
     def __delitem__(self, path: str) -> None:
         if not self._run("DELETE FROM images WHERE path = ?", [os.fsencode(path)]).rowcount:
@@ -34,6 +38,11 @@ class Worklist(MutableMapping[str, Stamp | None]):
 
     def __iter__(self) -> Iterator[str]:
         return (os.fsdecode(path) for (path,) in self._run("SELECT path FROM images ORDER BY path"))
+
+    def jobs(self) -> Iterator[Job]:
+        """`items`, with one query in all."""
+        rows = self._run("SELECT path, size, modified FROM images ORDER BY path")
+        return ((os.fsdecode(path), _stamp(size, modified)) for path, size, modified in rows)
 
     def __len__(self) -> int:
         return int(self._run("SELECT count(*) FROM images").fetchone()[0])

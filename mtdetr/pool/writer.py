@@ -96,7 +96,9 @@ class PoolWriter:
     def _write(self, table: pa.Table, name: str) -> None:
         table = table.replace_schema_metadata({FINGERPRINT_KEY: self._pool.manifest.fingerprint})
         content = pa.BufferOutputStream()
-        pq.write_table(table, content, compression="zstd", use_dictionary=False)
+        # No reader filters by the numbers inside an array, and their statistics would take a third of the time.
+        scalars = [column.name for column in table.schema if not pa.types.is_nested(column.type)]
+        pq.write_table(table, content, compression="zstd", use_dictionary=False, write_statistics=scalars)
         self._folder.write(name, content.getvalue())
 
 

@@ -8,6 +8,7 @@ from mtdetr.console import say
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.model.sources import ModelSource, named_or_newest, read_detector, server_url
+from mtdetr.model.weights import read_card
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.engines import open_engine
 from mtdetr.runtimes.exports import current_engine, current_onnx
@@ -16,8 +17,10 @@ from mtdetr.runtimes.model import Model, Runtime
 from mtdetr.runtimes.onnx_runtime import OnnxRuntime
 from mtdetr.runtimes.remote import RemoteModel
 from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
+from mtdetr.startup import starting_up
 
 
+@starting_up()
 def load(source: ModelSource | None = None, *, runtime: str | None = None, device: str | None = None) -> Model:
     """Opens a run, a model file, a transformers model, an export or a server's address; by default the newest run.
 
@@ -61,10 +64,10 @@ def load_fastest(source: ModelSource | None = None, *, runtime: str | None = Non
 
 
 def _faster_export(path: Path, device: str | None) -> Model | None:
-    """On a CPU, fp32 ONNX. On a GPU, an engine: there torch has our kernel, and ONNX Runtime does not."""
+    """On a GPU, an engine. On a CPU, fp32 ONNX, unless the model has an encoder: only torch has our kernel for that."""
     run = RunFolder(path)
     runtime, export = ("onnx", run.onnx) if choose_device(device).type == "cpu" else ("tensorrt", run.engine)
-    if not export.is_file():
+    if not export.is_file() or (runtime == "onnx" and run.teacher.is_file() and _has_encoder(run)):
         return None
     try:
         model = load(path, runtime=runtime, device=device)
@@ -72,3 +75,7 @@ def _faster_export(path: Path, device: str | None) -> Model | None:
         say(f"Not using the export. {error}")
         return None
     return model if model.source == str(export) else None
+
+
+def _has_encoder(run: RunFolder) -> bool:
+    return read_card(run.teacher).model.encoder_layers > 0

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sized
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -15,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from mtdetr.data.images import ImageSource, name_of, path_of, read_file
-from mtdetr.data.nvjpeg import GpuDecoder, has_jpeg_engine
+from mtdetr.data.nvjpeg import GpuDecoder, has_jpeg_engine, ordinary_jpeg
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.data.resizing import prepare, read_for_network
 from mtdetr.devices import sent
@@ -24,7 +23,7 @@ from mtdetr.model.card import ModelCard
 from mtdetr.model.result import Result
 from mtdetr.runtimes.lanes import in_lanes
 
-PIXELS_PER_BATCH = {"cpu": 2 * 224 * 224, "cuda": 8 * 800 * 1344}
+PIXELS_PER_BATCH = {"cpu": 4 * 224 * 224, "cuda": 8 * 800 * 1344}
 MAX_BATCH = 64
 WAITING_BATCHES = 8
 IMAGES_WORTH_GPU_DECODING = 1000
@@ -156,18 +155,24 @@ class Model:
         return Prepared(prepare(image, self.card.image).contiguous(), *size, path_of(source))
 
     def _prepare_on_gpu(self, sources: list[ImageSource]) -> list[Prepared | ImageError]:
-        files = {}
+        done: dict[int, Prepared | ImageError] = {}
+        jpegs = {}
         for index, source in enumerate(sources):
-            if isinstance(source, str | os.PathLike | bytes):
-                with suppress(ImageError):  # `prepare` will say why.
-                    files[index] = read_file(source)
-        decoded = dict(zip(files, self._gpu_decoder([*files.values()]), strict=True))
-        return [
-            Prepared(found.pixels, *found.size, path_of(source))
-            if (found := decoded.get(index))
-            else self.prepare(source, files.get(index))
-            for index, source in enumerate(sources)
-        ]
+            try:
+                contents = read_file(source) if isinstance(source, str | os.PathLike | bytes) else None
+            except ImageError as error:
+                done[index] = error
+                continue
+            if contents and (jpeg := ordinary_jpeg(contents)):
+                jpegs[index] = jpeg
+            else:
+                done[index] = self.prepare(source, contents)
+        for index, found in zip(jpegs, self._gpu_decoder([*jpegs.values()]), strict=True):
+            if found:
+                done[index] = Prepared(found.pixels, *found.size, path_of(sources[index]))
+            else:
+                done[index] = self.prepare(sources[index], jpegs[index].contents)
+        return [done[index] for index in range(len(sources))]
 
     def run(self, batch: Collection[Prepared]) -> list[Result]:
         """One pass of the network, over images of one input size."""

@@ -4,7 +4,6 @@ from http import HTTPStatus
 from importlib import metadata
 from typing import Annotated, Any
 
-import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -107,6 +106,6 @@ async def _predict(batcher: Batcher, file: bytes) -> Result:
         raise HTTPException(HTTPStatus.BAD_REQUEST, error.reason) from None
     if result is None:
         raise HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, "the model failed on it; the server's log says why")
-    if not all(np.isfinite(array).all() for array in (result.boxes, result.probs, result.embedding)):
+    if not result.is_finite():
         raise HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, "the model's output is not finite")
     return result

@@ -94,7 +94,7 @@ def test_transparency_shows_white():
 
 
 @pytest.mark.parametrize(
-    ("size", "decoded"), [((1600, 1200), (300, 400)), ((1602, 1200), (600, 801)), ((1601, 1200), None)]
+    ("size", "decoded"), [((1600, 1200), (300, 400)), ((1603, 1201), (300, 400)), ((380, 300), None)]
 )
 def test_a_large_photo_is_decoded_smaller_and_gives_the_network_the_same_picture(size, decoded):
     config = ImageConfig(size=96, max_size=None)

@@ -9,8 +9,9 @@ import torchvision.io
 from PIL import ExifTags, Image
 
 from mtdetr.config import ImageConfig
+from mtdetr.data import nvjpeg
 from mtdetr.data.images import read_image
-from mtdetr.data.nvjpeg import GpuDecoder
+from mtdetr.data.nvjpeg import GpuDecoder, ordinary_jpeg
 from mtdetr.data.resizing import prepare, resize
 from mtdetr.runtimes import model as models
 from mtdetr.runtimes.torch_runtime import TorchRuntime
@@ -30,10 +31,12 @@ def photo(seed=0, size=(120, 80), mode="RGB", orientation=1, kind="JPEG", **opti
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def decoder(request):
-    return GpuDecoder(torch.device(request.param), CONFIG)
+    decode = GpuDecoder(torch.device(request.param), CONFIG)
+    return lambda files: decode([ordinary_jpeg(file) for file in files])
 
 
-def test_it_gives_pillows_picture_for_every_orientation(decoder):
+def test_it_gives_pillows_picture_for_every_orientation(decoder, monkeypatch):
+    monkeypatch.setattr(nvjpeg, "PIXELS_AT_ONCE", 3 * 120 * 80)
     files = [photo(tag, orientation=tag) for tag in range(1, 9)] + [photo(mode="L"), photo(size=(33, 51))]
     for file, (pixels, size) in zip(files, decoder(files), strict=True):
         upright = read_image(file)
@@ -41,12 +44,13 @@ def test_it_gives_pillows_picture_for_every_orientation(decoder):
         assert (pixels.cpu().float() - prepare(upright, CONFIG)).abs().mean() < (0.01 if pixels.is_cpu else 2)
 
 
-def test_any_other_file_is_left_to_pillow(decoder):
+def test_any_other_file_is_left_to_pillow(monkeypatch):
+    monkeypatch.setattr(nvjpeg, "PIXELS_AT_ONCE", 120 * 80)
     whole = photo()
     others = [whole[:-300], whole[:30], b"", photo(kind="PNG"), photo(mode="CMYK"), photo(progressive=True)]
-    others += [photo(keep_rgb=True), photo(size=(2100, 2000))]
-    *left, taken = decoder([*others, whole + b"a trailer"])
-    assert left == [None] * len(others) and taken is not None
+    others += [photo(keep_rgb=True), photo(size=(121, 80)), whole + bytes(nvjpeg.MAX_FILE_BYTES)]
+    assert [ordinary_jpeg(file) for file in others] == [None] * len(others)
+    assert ordinary_jpeg(whole + b"a trailer")
 
 
 def test_a_file_that_fails_its_batch_costs_only_itself(decoder):
@@ -70,7 +74,7 @@ def test_a_decoder_that_does_not_work_is_not_used(decoder, fault, monkeypatch, c
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_resizing_in_floats_as_a_gpu_does_is_within_one_level(size, device):
     pixels = torch.randint(0, 256, (2, 3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    theirs = resize(pixels.float(), CONFIG).round() if device == "cpu" else resize(pixels.to(device), CONFIG).cpu()
+    theirs = resize(pixels.float() if device == "cpu" else pixels.to(device), CONFIG).cpu()
     assert (theirs.float() - resize(pixels, CONFIG)).abs().max() <= 1
 
 

@@ -3,6 +3,7 @@ import torch
 
 from mtdetr.model import streamlining
 from mtdetr.model.fused import FusedConvolution, FusedLinear
+from mtdetr.model.winograd import WinogradConvolution
 from mtdetr.runtimes.parity import TOLERANCES, compare
 from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
 from mtdetr.runtimes.torch_runtime import TorchRuntime
@@ -41,9 +42,17 @@ def test_it_computes_what_the_detector_does(variant, model, convolutions, monkey
     reference, rewritten = TorchRuntime(detector(variant, **model), CPU), detector(variant, **model)
     runtime = StreamlinedRuntime(rewritten, CPU)
     kinds = [type(part) for part in rewritten.modules()]
-    assert kinds.count(FusedConvolution) == convolutions and FusedLinear in kinds
+    assert kinds.count(FusedConvolution) + kinds.count(WinogradConvolution) == convolutions and FusedLinear in kinds
     for shape in [(2, 96, 96)] if variant == "vit" else [(2, 64, 96), (1, 96, 64), (1, 64, 96)]:
         assert max(compare(runtime, reference, batch(*shape))) < 1e-4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (4, 8), (7, 10)])
+def test_winograd_gives_the_convolution_at_any_size(size):
+    torch.manual_seed(0)
+    layer, maps = torch.nn.Conv2d(128, 24, 3, padding=1), torch.randn(2, 128, *size)
+    assert WinogradConvolution.suits(layer)
+    torch.testing.assert_close(WinogradConvolution(layer)(maps), layer(maps).relu(), atol=3e-5, rtol=0)
 
 
 def test_a_feature_map_that_the_neck_reads_is_not_overwritten():

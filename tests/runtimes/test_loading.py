@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +55,19 @@ def test_on_a_cpu_the_fastest_is_the_export_unless_torch_is_asked_for(workdir, c
     assert load_fastest(device="cpu").runtime.name == "onnx"
     assert capsys.readouterr().err == f"Using the newest run, {run.path}.\nRunning {run.onnx} in onnx on cpu.\n"
     assert load_fastest(runtime="torch", device="cpu").runtime.name == "torch"
+
+
+def test_an_export_runs_without_the_slowest_imports_and_leaves_the_collector_on(tmp_path):
+    program = (
+        "import gc, sys, mtdetr, numpy; mtdetr.pseudolabel\n"
+        "mtdetr.load(sys.argv[1], runtime='onnx', device='cpu').predict(numpy.zeros((9, 9, 3), 'uint8'))\n"
+        "print({'timm', 'torchvision', 'numba', 'scipy'} & set(sys.modules), gc.isenabled(), gc.get_freeze_count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, exported_run(tmp_path).path]) == b"set() True 0\n"
+
+
+def test_on_a_cpu_a_model_with_an_encoder_is_fastest_in_torch(tmp_path):
+    assert load_fastest(exported_run(tmp_path, "plain").path, device="cpu").runtime.name == "torch"
 
 
 @pytest.mark.gpu
