@@ -19,6 +19,7 @@ RAW = {"teacher.temperature": 1, "teacher.pivot": 0.5, "loss.doubt": 0}
 VARIANTS: dict[str, dict[str, Any]] = {
     "control": {"supervised_only": True},
     "default": {},
+    "no-class-means": {"teacher.class_means": 0},
     "no-doubt": {"loss.doubt": 0},
     "no-mosaic": {"views.strong.mosaic": 0},
     "same-zoom": {"views.weak_zoom": [1, 1]},

@@ -53,6 +53,8 @@ class ModelConfig(Section):
     heads: PositiveInt = 8
     levels: PositiveInt = 4
     points: PositiveInt = 4
+    mixing: NonNegativeInt = 0
+    """With a ViT backbone, how many 3x3 convolution blocks its features pass before the levels are made."""
     encoder_layers: NonNegativeInt = 6
     decoder_layers: PositiveInt = 6
     queries: PositiveInt = 300
@@ -192,6 +194,8 @@ class ScheduleConfig(Section):
     """The first stage's share of `steps` or `time`. Ablation: 0 starts the second stage from scratch."""
     least_epochs: NonNegativeFloat = 0
     """If `time` leaves the first stage fewer passes over the labelled images than this, it gets all of the time."""
+    least_steps: NonNegativeInt = 0
+    """The same if it leaves the first stage fewer steps than this."""
     supervised_epochs: PositiveFloat = 2000
     """With neither `steps` nor `time`: the most passes over the labelled images in the first stage."""
     unlabeled_epochs: PositiveFloat = 50

@@ -8,6 +8,7 @@ small: &small
     width: 128
     feedforward: 384
     heads: 4
+    mixing: 2
     encoder_layers: 0
     decoder_layers: 3
     queries: 100
@@ -37,7 +38,8 @@ small: &small
     labelled_batch: 4
     unlabeled_batch: 4
     supervised_share: 0.4
-    least_epochs: 30
+    least_epochs: 20
+    least_steps: 400
     evaluations: 3
     patience: null
 

@@ -9,7 +9,7 @@ from mtdetr.model.weights import stamp
 
 TRANSFORMER = {"width": 64, "feedforward": 64, "heads": 2, "decoder_layers": 2, "queries": 20, "dropout": 0.0}
 CONVOLUTIONAL = TRANSFORMER | {"backbone": "test_resnet", "features": (2, 3, 4), "encoder_layers": 1}
-VIT = TRANSFORMER | {"backbone": "test_vit", "features": (1, 2), "encoder_layers": 0}
+VIT = TRANSFORMER | {"backbone": "test_vit", "features": (1, 2), "mixing": 1, "encoder_layers": 0}
 VARIANTS = {
     "plain": CONVOLUTIONAL,
     "refined": CONVOLUTIONAL | {"refine_boxes": True},

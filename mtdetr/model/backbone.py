@@ -90,6 +90,20 @@ def _halving(channels: int, width: int) -> nn.Sequential:
     return _level(nn.Conv2d(channels, width, 3, stride=2, padding=1))
 
 
+class _Mixing(nn.Module):
+    """Adds to each token what its neighbours show. It starts as the identity."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gather = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(NORM_GROUPS, width), nn.GELU())
+        self.output = nn.Conv2d(width, width, 1)
+        for parameter in self.output.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.output(self.gather(features))
+
+
 class StageNeck(nn.Module):
     """One level from each stage of a hierarchical backbone, and coarser ones from the last stage."""
 
@@ -114,16 +128,17 @@ class StageNeck(nn.Module):
 class PyramidNeck(nn.Module):
     """Levels at 2, 1, 1/2, ... times the single resolution of a ViT's blocks."""
 
-    def __init__(self, channels: list[int], width: int, levels: int) -> None:
+    def __init__(self, channels: list[int], width: int, levels: int, mixing: int) -> None:
         super().__init__()
         if levels < 2:
             raise UserError("model.levels must be at least 2 with a ViT backbone.")
         self.fuse = _level(nn.Conv2d(sum(channels), width, 1))
+        self.mixing = nn.Sequential(*(_Mixing(width) for _ in range(mixing)))
         self.doubling = _level(nn.ConvTranspose2d(width, width, 2, stride=2))
         self.halvings = nn.ModuleList(_halving(width, width) for _ in range(levels - 2))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        fused = self.fuse(torch.cat(maps, 1))
+        fused = self.mixing(self.fuse(torch.cat(maps, 1)))
         levels = [self.doubling(fused), fused]
         for halve in self.halvings:
             levels.append(halve(levels[-1]))

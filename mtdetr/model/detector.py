@@ -58,8 +58,8 @@ class Detector(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(card.mean)[:, None, None], persistent=False)
         self.register_buffer("std", 255 * torch.tensor(card.std)[:, None, None], persistent=False)
         self.backbone = Backbone(config, card.image, backbone_weights)
-        neck = PyramidNeck if self.backbone.single_resolution else StageNeck
-        self.neck = neck(self.backbone.channels, config.width, config.levels)
+        shape = self.backbone.channels, config.width, config.levels
+        self.neck = PyramidNeck(*shape, config.mixing) if self.backbone.single_resolution else StageNeck(*shape)
         self.level_embedding = nn.Parameter(torch.randn(config.levels, config.width)) if config.encoder_layers else None
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.start = ProposedQueries(config, classes) if config.two_stage else LearnedQueries(config)
