@@ -26,7 +26,7 @@ def update(pool, count):
     images = (S3Path(f"bucket/camera-{index % 100}/{index:012}.jpg", Status(index, 0)) for index in range(count))
     with worklist(images) as todo, writing(pool, MANIFEST) as writer:
         writer.make_room(todo)
-        for path, stamp in todo.items():
+        for path, stamp in todo.jobs():
             arrays = (np.ones(shape, np.float32) for shape in SHAPES)
             writer.add(Row(path, stamp, 0.5, Result(*arrays, MANIFEST.classes, MANIFEST.thresholds, 640, 480)))
 

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 @dataclass(frozen=True)
 class Row:
     work: str
@@ -31,8 +35,10 @@ class Row:
     def __str__(self) -> str:
         times = "x" if self.peers else ""
         targets = f"(must {self.must:g}{times}, goal {self.goal or self.must:g}{times})" if self.must else ""
-        lines = [f"{self.work}: {self.ours:,.4g} {self.unit}  {self.verdict} {targets}".rstrip()]
-        lines += [f"    {self.ratio(peer):.2f}x {peer}: {value:,.4g} {self.unit}" for peer, value in self.peers.items()]
+        lines = [f"{self.work}: {_figure(self.ours)} {self.unit}  {self.verdict} {targets}".rstrip()]
+        lines += [
+            f"    {self.ratio(peer):.2f}x {peer}: {_figure(value)} {self.unit}" for peer, value in self.peers.items()
+        ]
         if self.difference is not None:
             lines.append(f"    outputs differ by {self.difference:.1e}")
         return "\n".join([*lines, f"    {self.note}"] if self.note else lines)
