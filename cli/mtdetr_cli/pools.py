@@ -1,4 +1,4 @@
-"""`pseudolabel` and `plan`: the commands that make and use a pool."""
+"""`pseudolabel`: the command that makes a pool."""
 
 import atexit
 import gc
@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import mtdetr
-from mtdetr_cli.options import AsJson, ModelName, Pool, RuntimeName, show
+from mtdetr_cli.options import AsJson, ModelName, RuntimeName, show
 
 
 def pseudolabel(
@@ -41,13 +41,3 @@ def pseudolabel(
         *[f"{done.failed} failed; {done.failures_file} says why."] * (done.failed > 0),
         "Next: mtdetr review" + ("" if out is None else f" {shlex.quote(str(done.pool))}"),
     )
-
-
-def plan(
-    budget: Annotated[int, Option(metavar="N", help="How many images to choose.")],
-    pool: Pool = None,
-    as_json: AsJson = False,
-) -> None:
-    """Choose the next images to annotate, and say why each."""
-    picks = mtdetr.plan(pool, budget=budget)
-    show(as_json, {"images": [asdict(pick) for pick in picks]}, *(f"{pick.path}  {pick.reason}" for pick in picks))
