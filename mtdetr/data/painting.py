@@ -62,7 +62,8 @@ class Painting:
                 self._source, places = _packed(pictures, device)
             self._tables = _tables(views, places)
         else:
-            self._composed = _composed(pictures._composed if isinstance(pictures, Painting) else pictures, views)
+            shown = pictures._composed if isinstance(pictures, Painting) else pictures
+            self._composed: list[Image.Image] = _composed(shown, views)
 
     @cached_property
     def pixels(self) -> Tensor:

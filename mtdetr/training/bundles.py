@@ -57,7 +57,8 @@ class BundledOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        taken, directions = 1 - self.found_inf, {}
+        taken = 1 - self.found_inf
+        directions: dict[Tensor, Tensor] = {}
         for bundle in self.bundles:
             gradient = bundle.join(weight.grad for weight in bundle.weights if weight.grad is not None)
             direction = self.direction(gradient, bundle.state, taken).contiguous().mul_(taken)

@@ -58,7 +58,7 @@ class Compiler:
             return _compiled(function, BACKEND)(*given, **named)
 
     def expect_any_size(self, tensors: Iterable[Tensor | None]) -> None:
-        """For the last two dimensions. It saves compiling for the first batch's size before compiling for all."""
+        """For the batch, height and width. It saves compiling for the first pass's size before compiling for all."""
         for tensor in tensors if self.active else ():
             if tensor is not None:
-                torch._dynamo.maybe_mark_dynamic(tensor, [tensor.ndim - 2, tensor.ndim - 1])
+                torch._dynamo.maybe_mark_dynamic(tensor, [0, tensor.ndim - 2, tensor.ndim - 1])

@@ -3,6 +3,7 @@
 Nothing here reads a number from a GPU, so the host queues one step while the GPU is still working on the last.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -34,7 +35,7 @@ Loss = Callable[[Output, Targets, LossConfig], Tensor]
 
 CPU_MEMORY = 8 << 30
 BYTES_PER_PIXEL = 3000
-"""What the paper's model needs to train in 16 bits. It is only the first guess at how many images fit."""
+"""The most that the paper's model needs to train in 16 bits. It is only the first guess at how many images fit."""
 TARGET_STEP = 16
 """Where shapes must be few, labels are padded to a multiple of this."""
 
@@ -268,8 +269,10 @@ class Learner:
             self.compiler.expect_any_size(tensors)
 
     def _parts(self, images: Images) -> list[slice]:
-        size = self.images_per_pass
-        return [slice(start, start + size) for start in range(0, len(images.sizes), size)]
+        """As equal as can be, which lowers the peak of memory and makes for fewer shapes."""
+        count = len(images.sizes)
+        size = math.ceil(count / math.ceil(count / self.images_per_pass))
+        return [slice(start, start + size) for start in range(0, count, size)]
 
     def _persevering(self, work: Callable[[], Done], images: Images) -> Done:
         """Tries `work` again in smaller passes after running out of memory, or uncompiled after any other error."""

@@ -70,13 +70,6 @@ def test_a_kernel_that_fails_its_self_check_paints_nothing(shapes, host, use_ker
         views(shapes, "small")
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with torch's CUDA builds")
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
-def test_it_compiles_for_each_architecture(architecture, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert b".text.paint\0" in cuda.import_nvrtc().cubin(painting.source(), architecture)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_gpu_paints_as_pil_does(shapes, recipe):

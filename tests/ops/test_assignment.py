@@ -107,13 +107,6 @@ def test_a_kernel_that_fails_its_self_check_is_never_handed_out(host, monkeypatc
         assignment._launch_on(CPU)
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with torch's CUDA builds")
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
-def test_it_compiles_for_each_architecture(architecture, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert b".text.assign\0" in cuda.import_nvrtc().cubin(assignment.source(), architecture)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["boxes", "ties"])
 @pytest.mark.parametrize(

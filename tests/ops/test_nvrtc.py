@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from mtdetr import ops
+from mtdetr.data import painting
 from mtdetr.errors import UserError
-from mtdetr.ops import cuda, cuda_kernels, self_check
+from mtdetr.ops import assignment, cuda, cuda_kernels, self_check
 
 from .cases import GPU_DTYPES, tiny, unusual, usual
 
@@ -17,6 +18,7 @@ if torch.version.cuda is None:
 from mtdetr.ops import nvrtc
 
 SOURCE = 'extern "C" __global__ void fill(int* to) { *to = 1; }'
+ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 GPU = torch.device("cuda", 0)
 
 
@@ -32,7 +34,13 @@ def assert_compiles(variant, architecture):
         assert f".text.{name}\0".encode() in code
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("module", "kernel"), [(assignment, "assign"), (painting, "paint")], ids=["assign", "paint"])
+def test_the_kernels_of_training_compile_for_each_architecture(module, kernel, architecture):
+    assert f".text.{kernel}\0".encode() in nvrtc.cubin(module.source(), architecture)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 def test_compiles_for_each_architecture(dtype, architecture):
     assert_compiles(usual(dtype), architecture)

@@ -30,7 +30,7 @@ RECIPES = {
         "preset": "paper",
         "model": VARIANTS["plain"]
         | {"decoder_layers": 1, "token_queries": False, "two_stage": False, "rivalry": False},
-        "image": {"size": 256, "max_size": 384},
+        "image": {"size": 192, "max_size": 288},
         "schedule": {"labelled_batch": 4, "unlabeled_batch": 4},
     },
 }
