@@ -38,9 +38,7 @@ class Runtime(Protocol):
     card: ModelCard
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Computes `mtdetr.model.detector.Inference`. The input is on the CPU or on `device`; the outputs are fp32,
-        on the CPU.
-        """
+        """Computes `model.detector.Inference`. The input is on the CPU or `device`, and the fp32 outputs on the CPU."""
 
 
 def fixed_batch_size(runtime: Runtime) -> int | None:

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,19 @@ def test_ctrl_c_just_after_a_part_is_written_repeats_no_row(images, model, tmp_p
     with pytest.raises(KeyboardInterrupt):
         pseudolabel(images, model, tmp_path / "pool")
     assert names(tmp_path / "pool") == ["00.png", "01.png"]
+
+
+def test_labelling_goes_on_while_a_part_is_being_written(images, model, tmp_path, monkeypatch):
+    write, second_batch = writer.PoolWriter._write, threading.Event()
+    monkeypatch.setattr(writer, "BYTES_PER_PART", 1)
+    monkeypatch.setattr(writer.PoolWriter, "_write", lambda *given: second_batch.wait(10) and write(*given))
+    watched = altered(model, lambda call, outputs: call == 2 and second_batch.set())
+    assert len(names(pseudolabel(images, watched, tmp_path / "pool", batch_size=1).pool)) == 6
+
+
+def test_the_manifest_says_where_the_model_last_came_from(images, model, model_file, tmp_path):
+    for given, expected in [(model, None), (model_file, str(model_file)), (model, str(model_file))]:
+        assert open_pool(pseudolabel(images, given, tmp_path / "pool")).manifest.model == expected
 
 
 def test_another_model_or_keep_or_writer_is_refused(images, model, tmp_path):

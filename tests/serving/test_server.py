@@ -75,6 +75,16 @@ def test_requests_share_batches_by_size_and_each_gets_its_own_answer(start):
     assert metric(server, "mtdetr_batch_size_sum") == metric(server, 'mtdetr_requests_total{status="200"}') == 9
 
 
+def test_waiting_requests_are_shared_between_lanes_and_a_lone_one_gets_every_core(start):
+    model = watched_model()
+    model.runtime.lanes = 2
+    server, files = start(model, batch_size=4), [photo(seed=seed) for seed in range(5)]
+    answers = all_at_once(server, files)
+    assert sorted(batch[0] for batch in model.runtime.batches) == [1, 2, 3]
+    for answer, expected in zip(answers, model.predict(files), strict=True):
+        np.testing.assert_allclose(answer.json()["boxes"], expected.boxes, atol=1e-2)
+
+
 def test_one_bad_image_fails_one_request(start):
     server = start()
     answers = all_at_once(server, [photo(seed=1), b"no picture", WHITE, photo()[:200], b"", photo(seed=2)])
