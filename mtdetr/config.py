@@ -195,7 +195,7 @@ class ScheduleConfig(Section):
     least_epochs: NonNegativeFloat = 0
     """If `time` leaves the first stage fewer passes over the labelled images than this, it gets all of the time."""
     least_steps: NonNegativeInt = 0
-    """The same if it leaves the first stage fewer steps than this."""
+    """The same if it would leave the second stage fewer steps than this."""
     supervised_epochs: PositiveFloat = 2000
     """With neither `steps` nor `time`: the most passes over the labelled images in the first stage."""
     unlabeled_epochs: PositiveFloat = 50

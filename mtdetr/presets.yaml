@@ -39,7 +39,7 @@ small: &small
     unlabeled_batch: 4
     supervised_share: 0.4
     least_epochs: 20
-    least_steps: 400
+    least_steps: 200
     evaluations: 3
     patience: null
 

@@ -18,6 +18,7 @@ unlabeled: unlabeled
 preset: small
 schedule.supervised_share: 0.65
 schedule.least_epochs: 0  # show both stages, however slow the machine
+schedule.least_steps: 0
 """
 
 

@@ -25,7 +25,7 @@ from mtdetr.training.metrics import MetricsLog
 from mtdetr.training.optimizer import learning_rate
 from mtdetr.training.record import Record, StageName
 from mtdetr.training.selection import TrainingData
-from mtdetr.training.stages import Stage, plan_stages
+from mtdetr.training.stages import Stage, plan_stages, too_little_time
 from mtdetr.training.state import State, Weights
 from mtdetr.training.teacher import cosine_keep_rate, starting_keep_rate
 
@@ -87,14 +87,9 @@ class Loop:
                 self._save()
 
     def _current_stage(self) -> Stage:
-        stage, schedule, record = self.stages[self.record.stage], self.config.schedule, self.record
-        epochs = record.stage_first_step * schedule.supervised_batch / len(self.data.labelled.examples)
-        out_of_time = self.config.time is not None and record.stage_first_step < self.stages[0].steps
-        if record.stage and out_of_time and epochs < schedule.least_epochs:
-            self._note(
-                f"The time allowed only {epochs:.0f} passes over the labelled images in the first stage, too few for "
-                "a useful teacher. The rest of it goes to them as well; a longer --time would use the unlabelled ones."
-            )
+        stage = self.stages[self.record.stage]
+        if reason := too_little_time(self.config, self.data, self.stages, self.record):
+            self._note(f"{reason} The rest of it goes to the labels; a longer --time would use the unlabelled images.")
             return replace(stage, name="supervised")
         return stage
 

@@ -9,6 +9,8 @@ from mtdetr.training.selection import TrainingData
 
 CLOSING_SECONDS = 8
 """Kept free at the end of a timed run, for saving and the report, and for the imports before it."""
+SECOND_STAGE_COST = 2
+"""About what a student-teacher step takes, in supervised steps."""
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,17 @@ def plan_stages(config: Config, data: TrainingData) -> list[Stage]:
     seconds = math.inf if config.time is None else config.time - CLOSING_SECONDS
     first = [Stage("supervised", first_steps, seconds * share)] if share > 0 else []
     return first + ([Stage("student-teacher", second_steps, seconds)] if share < 1 and second_steps else [])
+
+
+def too_little_time(config: Config, data: TrainingData, stages: list[Stage], record: Record) -> str | None:
+    """Why the second stage, which `record` has reached, would not pay. It is judged by the first stage's pace."""
+    schedule, steps = config.schedule, record.stage_first_step
+    if not record.stage or config.time is None or steps >= stages[0].steps:
+        return None
+    epochs = steps * schedule.supervised_batch / len(data.labelled.examples)
+    if epochs < schedule.least_epochs:
+        return f"The time allowed only {epochs:.0f} passes over the labelled images, too few for a useful teacher."
+    expected = max(0, steps * (stages[1].deadline / record.stage_first_second - 1) / SECOND_STAGE_COST)
+    if expected < schedule.least_steps:
+        return f"The time would allow only about {expected:.0f} student-teacher steps, too few to gain from them."
+    return None

@@ -191,8 +191,10 @@ def test_running_out_of_memory_splits_the_batch_and_takes_the_same_step(train, m
         assert ours[figure] == pytest.approx(theirs[figure], rel=1e-2)
 
 
-def test_a_time_too_short_for_the_second_stage_goes_to_the_first(train):
-    record = record_of(train({"schedule.least_epochs": 1e6}, time=1))
+@pytest.mark.parametrize(("epochs", "steps", "reason"), [(1e6, 0, "useful teacher"), (0, 10**6, "too few to gain")])
+def test_a_time_too_short_for_the_second_stage_goes_to_the_first(train, epochs, steps, reason):
+    record = record_of(train({"schedule.least_epochs": epochs, "schedule.least_steps": steps}, time=1))
+    assert reason in record["notes"][0]
     assert {point["stage"] for point in record["checkpoints"]} == {"supervised"}
     assert "longer --time" in record["notes"][0]
 
