@@ -22,6 +22,7 @@ from mtdetr.errors import UserError
 from mtdetr.ops import deformable_attention
 from mtdetr.runtimes import tensorrt_library
 from mtdetr.runtimes.onnx_runtime import import_onnxruntime, open_session
+from mtdetr.text import first_line
 
 MONGODB_FIX = "micromamba create -y -p ~/mongodb -c conda-forge mongodb=8.0 && export PATH=$PATH:~/mongodb/bin"
 SQUARING = """
@@ -53,8 +54,7 @@ class _Check:
             with redirect_stdout(sys.stderr):
                 return Finding(self.name, True, self.trial(), None, self.required)
         except Exception as error:  # a broken library can raise anything, and the others must still be tried
-            cause = str(error).strip().partition("\n")[0]
-            return Finding(self.name, False, cause or type(error).__name__, self.fix, self.required)
+            return Finding(self.name, False, first_line(error) or type(error).__name__, self.fix, self.required)
 
 
 def examine() -> list[Finding]:

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from mtdetr.errors import UserError
+from mtdetr.text import one_line
 
 SCHEME = "s3://"
 TIMEOUTS = {"connect_timeout": 10, "request_timeout": 60}
@@ -85,7 +86,7 @@ class S3Path:
             if any(sign in str(error) for sign in FORBIDDEN):
                 raise PermissionError(errno.EACCES, "S3 denies access", str(self)) from None
             raise UserError(
-                f"Can't reach {self}: {' '.join(str(error).rpartition('AWS Error ')[2].split())[:200]}\n"
+                f"Can't reach {self}: {one_line(str(error).rpartition('AWS Error ')[2])}\n"
                 "Check the bucket's name, your AWS credentials and AWS_ENDPOINT_URL, then run the same command again."
             ) from None
 

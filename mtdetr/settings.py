@@ -15,6 +15,7 @@ from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError, first_problem
 from mtdetr.locations import is_address
 from mtdetr.runs import RunFolder
+from mtdetr.text import one_line
 
 Settings = dict[str, Any]
 
@@ -49,7 +50,7 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
+        raise UserError(f"{source} is not valid YAML: {one_line(error)}") from None
 
 
 def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:

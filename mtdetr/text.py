@@ -4,6 +4,7 @@ import re
 
 # Control codes, line separators, marks that reverse the writing direction, and the undecodable bytes of a file name.
 STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+QUOTED_CHARACTERS = 300
 
 
 def printable(line: str) -> str:
@@ -13,6 +14,17 @@ def printable(line: str) -> str:
 
 def printable_lines(message: str) -> str:
     return "\n".join(map(printable, message.split("\n")))
+
+
+def one_line(error: object, *, end: bool = False) -> str:
+    """Another library's error, to quote in a message of ours. Of a long one, its start or its `end`."""
+    text = " ".join(str(error).split())
+    return text[-QUOTED_CHARACTERS:] if end else text[:QUOTED_CHARACTERS]
+
+
+def first_line(error: object) -> str:
+    """The same, for an error that goes on with a trace, or with advice that is not for our users."""
+    return one_line(str(error).strip().partition("\n")[0])
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

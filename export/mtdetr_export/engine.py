@@ -20,6 +20,7 @@ from mtdetr.files import replacing
 from mtdetr.interrupts import stop_requests
 from mtdetr.ops.arguments import Variant
 from mtdetr.runtimes.tensorrt_library import Library
+from mtdetr.text import one_line
 from mtdetr_export import attention, plugin
 
 MAX_DEFAULT_BATCH = 8
@@ -86,7 +87,7 @@ def _parse(library: Library, parser: Any, network: Any, graph: onnx.ModelProto, 
         plugin.register(library.api, variant)
         graph = plugin.with_plugin_nodes(graph, variant)
     if not parser.parse(graph.SerializeToString()):
-        reason = " ".join(parser.get_error(0).desc().split())[:300] if parser.num_errors else library.reason()
+        reason = one_line(parser.get_error(0).desc()) if parser.num_errors else library.reason()
         raise UserError(f"{library} can't read the model's graph: {reason}\nUpgrade TensorRT, or use the ONNX file.")
     if library.has_plugins:
         require_plugin_layers(library, network, sum(node.domain == attention.DOMAIN for node in graph.graph.node))

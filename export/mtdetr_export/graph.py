@@ -11,6 +11,7 @@ import torch
 from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Inference
 from mtdetr.runtimes.onnx_runtime import INPUT, OUTPUTS
+from mtdetr.text import first_line
 from mtdetr_export.attention import attention_function, attention_node
 
 OPSET = 18
@@ -42,7 +43,7 @@ def onnx_graph(detector: Detector) -> onnx.ModelProto:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        reason = first_line(error.__cause__ or error)
         raise UserError(
             f"torch can't write this {card.model.backbone} model as ONNX: {reason}\n"
             "Use it with --runtime torch, or train with another model.backbone."

@@ -17,6 +17,7 @@ from mtdetr.data.images import Size, opened, read_image
 from mtdetr.data.orientation import correction, turned
 from mtdetr.data.resizing import prepare, resize
 from mtdetr.errors import ImageError
+from mtdetr.text import first_line
 
 PIXELS_AT_ONCE = 64_000_000
 """Until they are resized, they take about 20 bytes each of the GPU's memory."""
@@ -96,7 +97,7 @@ class GpuDecoder:
         except ImageError:
             return None
         except (RuntimeError, ImportError) as problem:
-            say(f"Decoding on the CPU, because nvJPEG failed: {str(problem).partition(chr(10))[0][:200]}")
+            say(f"Decoding on the CPU, because nvJPEG failed: {first_line(problem)}")
             return False
         if error > MAX_MEAN_DIFFERENCE:
             say(f"Decoding on the CPU, because nvJPEG's pixels are off by {error:.1f} grey levels.")

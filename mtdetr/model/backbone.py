@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mtdetr.config import NORM_GROUPS, ImageConfig, ModelConfig
 from mtdetr.errors import UserError
+from mtdetr.text import first_line
 
 
 def backbone_facts(name: str) -> Any:
@@ -71,7 +72,7 @@ def _create_network(name: str, weights: str, options: dict[str, Any]) -> Any:
         network = timm.create_model(name, pretrained=weights != "random", num_classes=0, **options)
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
         raise UserError(
-            f"Can't build {name} with {weights} weights: {str(error).partition(chr(10))[0]}\n"
+            f"Can't build {name} with {weights} weights: {first_line(error)}\n"
             "Without a connection to huggingface.co, use --set backbone_weights=FILE."
         ) from None
     if not hasattr(network, "forward_intermediates"):

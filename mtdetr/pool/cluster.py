@@ -22,6 +22,7 @@ from mtdetr.pool.outcomes import Order, Outcome
 from mtdetr.pool.worklist import Job
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.model import Model
+from mtdetr.text import one_line
 
 CORES_PER_CPU_ACTOR = 4
 IMAGES_PER_TASK = {"cpu": 64, "cuda": 1024}
@@ -124,7 +125,7 @@ def label_on_ray(order: Order, jobs: Iterable[Job], count: int, device: str | No
                 yield outcome
     except (RayError, ExecutionTimeoutError) as error:
         raise UserError(
-            f"Ray gave up: {' '.join(str(error).split())[-300:]}\n"
+            f"Ray gave up: {one_line(error, end=True)}\n"
             "What was labelled is saved, and the same command labels the rest. Every node needs this mtdetr installed."
         ) from error
     finally:

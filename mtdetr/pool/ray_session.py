@@ -11,6 +11,7 @@ from unittest.mock import patch
 from mtdetr.console import say
 from mtdetr.errors import UserError
 from mtdetr.interrupts import sigterm_as_ctrl_c
+from mtdetr.text import one_line
 
 # Despite its name, the second is Ray's one switch for listening on loopback only, on every system.
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -44,6 +45,6 @@ def ray_session() -> Iterator[None]:
             with sigterm_as_ctrl_c():  # For its end, which takes away the handler that Ray installs.
                 ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:
-            reason = " ".join(str(error).split())[:200]
+            reason = one_line(error)
             raise UserError(f"Can't start or reach Ray ({address}): {reason}\nCheck RAY_ADDRESS.") from None
         yield

@@ -17,6 +17,7 @@ from mtdetr.runtimes.cuda_graphs import Network, Recorder
 from mtdetr.runtimes.parity import TOLERANCES, MismatchError, difference
 from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
 from mtdetr.runtimes.torch_runtime import Outputs
+from mtdetr.text import first_line
 
 PASSES_BEFORE_RECORDING, PASSES_BEFORE_COMPILING = 3, 8
 MAX_RECORDED_SHAPES = 32
@@ -107,5 +108,5 @@ def _attempt(name: str, make: Callable[[], Network]) -> Network | None:
     try:
         return make()
     except Exception as error:  # the compiler's errors have no narrower base
-        say(f"Going on without {name}. {str(error).strip().partition(chr(10))[0][:200]}")
+        say(f"Going on without {name}. {first_line(error)}")
         return None

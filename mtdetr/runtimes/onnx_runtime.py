@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mtdetr.errors import UserError
 from mtdetr.model.card import METADATA_KEY, ModelCard
+from mtdetr.text import one_line
 
 INPUT = "images"
 OUTPUTS = ("boxes", "probs", "embedding")
@@ -111,4 +112,4 @@ def _refuse_cpu_fallback(session: Any, path: Path) -> None:
 
 def _reason(error: Exception) -> str:
     """The end of the message: its start is a status code and a place in ONNX Runtime's source."""
-    return " ".join(str(error).rpartition(" : ")[2].split())[-200:]
+    return one_line(str(error).rpartition(" : ")[2], end=True)

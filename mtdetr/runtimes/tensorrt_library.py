@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 
 from mtdetr.errors import UserError
+from mtdetr.text import one_line
 
 LibraryName = Literal["TensorRT", "TensorRT for RTX"]
 FULL: LibraryName = "TensorRT"
@@ -46,7 +47,7 @@ class Library:
 
     def reason(self) -> str:
         """TensorRT reports a failure by returning nothing. The first error that it logged is the cause."""
-        return " ".join(self._errors[0].split())[:300] if self._errors else "it gave no reason"
+        return one_line(self._errors[0]) if self._errors else "it gave no reason"
 
 
 def _error_keeper(api: Any, errors: deque[str]) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mtdetr.console import say
+from mtdetr.text import one_line
 from mtdetr.training.record import Record
 from mtdetr.training.stages import Stage
 
@@ -44,7 +45,7 @@ class Compiler:
 
     def abandon(self, error: Exception) -> None:
         self.active, self._failed = False, True
-        say(f"Going on without compiling, which failed: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        say(f"Going on without compiling, which failed: {type(error).__name__}: {one_line(error)}")
 
     def run(
         self, function: Callable[Arguments, Returned], *given: Arguments.args, **named: Arguments.kwargs

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from mtdetr.children import start_module
 from mtdetr.errors import UserError
+from mtdetr.text import one_line
 
 LONGEST_WAIT = timedelta(days=1)
 """For the leader's next order, which comes after reading the data or scoring the teacher."""
@@ -36,7 +37,7 @@ class BrokenTeamError(StepError):
     def __init__(self, cause: object) -> None:
         super().__init__(
             "Another process of this run has stopped or can't be reached. The same command continues from the last "
-            f"save.\n{' '.join(str(cause).split())[:300]}"
+            f"save.\n{one_line(cause)}"
         )
 
 

@@ -14,6 +14,7 @@ from mtdetr.data.formats.tree import decoded, normal, read_lines, read_text, sur
 from mtdetr.data.formats.yolo_names import read_names
 from mtdetr.data.labels import Skipped
 from mtdetr.errors import UserError
+from mtdetr.text import one_line
 
 DESCRIPTION_SUFFIXES = (".yaml", ".yml", ".data")
 USUAL_STEMS = ("data", "dataset", "obj")
@@ -48,7 +49,7 @@ def _settings(file: Path) -> dict[str, Any]:
         # Everything stays text: classes are called no, on and 007, too.
         settings = yaml.load(read_text(file), yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
+        raise UserError(f"{file} is not valid YAML: {one_line(error)}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{file} does not describe a YOLO data set. It needs `names:` and `train:`.")
     return settings
