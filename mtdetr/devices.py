@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,11 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def own_stream(device: torch.device) -> Any:
+    """A new CUDA stream. A CPU's has the same methods, which do nothing."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 
 def keep_freed_memory() -> None:

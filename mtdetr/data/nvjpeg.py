@@ -16,6 +16,7 @@ from mtdetr.console import say
 from mtdetr.data.images import Size, opened, read_image
 from mtdetr.data.orientation import correction, turned
 from mtdetr.data.resizing import prepare, resize
+from mtdetr.devices import own_stream
 from mtdetr.errors import ImageError
 from mtdetr.text import first_line
 
@@ -70,7 +71,7 @@ class GpuDecoder:
     def __init__(self, device: torch.device, config: ImageConfig) -> None:
         self._config, self._backend = config, torch.get_device_module(device)
         self._device = torch.empty(0, device=device).device  # with its index
-        self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else torch.cpu.Stream()
+        self._stream = own_stream(self._device)
         self._trusted: bool | None = None
         # torchvision 0.29 deprecates its decoders. If they go, `_passes_check` leaves the work to Pillow.
         warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mtdetr.console import say
-from mtdetr.devices import sent
+from mtdetr.devices import own_stream, sent
 from mtdetr.model.detector import Detector
 from mtdetr.runtimes.cuda_graphs import Network, Recorder
 from mtdetr.runtimes.parity import TOLERANCES, MismatchError, difference
@@ -44,6 +44,8 @@ class GpuRuntime(StreamlinedRuntime):
         super().__init__(detector, device, dtype)
         self._place = detector.mean.device  # with its index, since another thread has another current GPU
         self._queueing = threading.Lock()
+        # Passes share buffers, so they take turns on one stream. The next batch is copied on its caller's meanwhile.
+        self._stream = own_stream(self._place)
         self._recorder = Recorder(self._place)
         self._shapes: defaultdict[torch.Size, _Shape] = defaultdict(_Shape)
         self._images_seen = self._images_ahead = 0
@@ -60,7 +62,9 @@ class GpuRuntime(StreamlinedRuntime):
         started, backend = monotonic(), torch.get_device_module(self._place)
         with torch.cuda.device(self._place.index if self._place.type == "cuda" else -1):
             images = sent(images, self._place).contiguous()
-            with self._queueing:
+            callers_stream = backend.current_stream()
+            with self._queueing, backend.stream(self._stream):
+                self._stream.wait_stream(callers_stream)
                 shape = self._shapes[images.shape]
                 self._speed_up(shape, images)
                 # Into pinned memory, and queued before another replay can overwrite them.
@@ -79,7 +83,9 @@ class GpuRuntime(StreamlinedRuntime):
             has_room = sum(other.replay is not None for other in self._shapes.values()) < MAX_RECORDED_SHAPES
             if self._may_record and has_room and shape.passes >= PASSES_BEFORE_RECORDING:
                 shape.replay = _attempt("CUDA graphs", lambda: self._recorder.record(self._forward, images))
-                self._may_record = shape.replay is not None
+                if shape.replay is None:  # Plain passes may need the memory that the recordings hold.
+                    self._may_record, self._recorder = False, Recorder(self._place)
+                    self._shapes.clear()
         elif self._may_compile and not shape.compiled and self._repays_compiling(shape):
             say(f"Compiling the model for batches of {list(images.shape)}. A job this long repays the wait.")
             replay = _attempt("torch.compile", lambda: self._compile(images))

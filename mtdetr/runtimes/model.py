@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Protocol
 
@@ -142,7 +142,8 @@ class Model:
             return prefetch(self.prepare, images, ahead=max(2 * batch_size, MAX_THREADS if self.lanes > 1 else 0))
         remaining = iter(images)
         groups = iter(lambda: list(islice(remaining, min(batch_size, MAX_DECODED_TOGETHER))), [])
-        return chain.from_iterable(prefetch(self._prepare_on_gpu, groups, MAX_THREADS))
+        # The decoder is made on this thread: the others would each make one, and on their own current GPU.
+        return chain.from_iterable(prefetch(partial(self._prepare_on_gpu, self._gpu_decoder), groups, MAX_THREADS))
 
     def prepare(self, source: ImageSource, contents: bytes | None = None) -> Prepared | ImageError:
         """Decodes and resizes, from `contents` if the file has been read. Any number of threads may call this."""
@@ -152,7 +153,7 @@ class Model:
             return ImageError(name_of(source), error.reason)
         return Prepared(prepare(image, self.card.image).contiguous(), *size, path_of(source))
 
-    def _prepare_on_gpu(self, sources: list[ImageSource]) -> list[Prepared | ImageError]:
+    def _prepare_on_gpu(self, decoder: GpuDecoder, sources: list[ImageSource]) -> list[Prepared | ImageError]:
         done: dict[int, Prepared | ImageError] = {}
         jpegs = {}
         for index, source in enumerate(sources):
@@ -165,7 +166,7 @@ class Model:
                 jpegs[index] = jpeg
             else:
                 done[index] = self.prepare(source, contents)
-        for index, found in zip(jpegs, self._gpu_decoder([*jpegs.values()]), strict=True):
+        for index, found in zip(jpegs, decoder([*jpegs.values()]), strict=True):
             if found:
                 done[index] = Prepared(found.pixels, *found.size, path_of(sources[index]))
             else:

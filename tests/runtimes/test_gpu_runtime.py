@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mtdetr.runtimes import gpu_runtime
-from mtdetr.runtimes.gpu_runtime import PASSES_BEFORE_COMPILING, GpuRuntime
+from mtdetr.runtimes.gpu_runtime import PASSES_BEFORE_COMPILING, PASSES_BEFORE_RECORDING, GpuRuntime
 from mtdetr.runtimes.parity import TOLERANCES, compare, difference
 from mtdetr.runtimes.torch_runtime import TorchRuntime
 from tests.model.test_streamlining import CPU, batch
@@ -48,6 +48,22 @@ def test_only_a_shape_that_will_repay_it_is_compiled(monkeypatch):
     run(runtime, rare)
     run(runtime, common)
     assert runtime.compiled_shapes == [common.shape]
+
+
+def test_a_job_goes_on_without_any_recording_once_one_fails(monkeypatch, capsys):
+    replays = []
+
+    def record(recorder, network, example):
+        if len(example) > 1:
+            raise torch.OutOfMemoryError("no room")
+        return lambda images: replays.append(images) or network(images)
+
+    monkeypatch.setattr(gpu_runtime.Recorder, "record", record)
+    runtime, one, two = GpuRuntime(tiny_detector("plain"), CPU), batch(1, 32, 32), batch(2, 32, 32)
+    expected = run(runtime, one, PASSES_BEFORE_RECORDING + 1)
+    run(runtime, two)
+    torch.testing.assert_close(run(runtime, one), expected)
+    assert len(replays) == 1 and capsys.readouterr().err.count("Going on without CUDA graphs. no room") == 1
 
 
 def no_compiler(images):
