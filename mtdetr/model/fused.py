@@ -11,6 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# On Arm, torch's own compiler leaves oneDNN's fused operators alone, because they bypass Arm's fast kernels.
+ONEDNN_FUSES = torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_acl_supported()
+CUDNN_CHANNEL_MULTIPLE = 8
+"""On others, such as a stem's 3, cuDNN's fused convolution can be many times slower (pytorch/pytorch#68506)."""
+
 
 def _channels_last(maps: Tensor) -> Tensor:
     return maps.contiguous(memory_format=torch.channels_last)
@@ -22,14 +27,16 @@ class FusedConvolution(nn.Module):
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
         self.layer = layer
+        self.suits_cudnn = layer.groups == max(layer.dilation) == 1 and layer.in_channels % CUDNN_CHANNEL_MULTIPLE == 0
 
     def forward(self, maps: Tensor, residual: Tensor | None = None) -> Tensor:
         """`residual` is added before the ReLU, and may be overwritten."""
         layer, dtype = self.layer, self.layer.weight.dtype
         operands = _channels_last(maps.to(dtype)), layer.weight, layer.bias
         residual = None if residual is None else _channels_last(residual.to(dtype))
-        if not (maps.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()):
-            return _convolution_relu(*operands, residual, layer.stride, layer.padding, layer.dilation, layer.groups)
+        if not (maps.is_cpu and dtype == torch.float32 and ONEDNN_FUSES):
+            convolve = _convolution_relu if self.suits_cudnn else _in_separate_steps
+            return convolve(*operands, residual, layer.stride, layer.padding, layer.dilation, layer.groups)
         # The weights are not packed in advance: their best layout depends on the image's size, and from one packed
         # layout to another oneDNN copies several times slower than it convolves.
         geometry = layer.padding, layer.stride, layer.dilation, layer.groups
@@ -73,7 +80,7 @@ def _convolution_relu(
     groups: int,
 ) -> Tensor:
     geometry = stride, padding, dilation, groups
-    if not (maps.is_cuda and torch.backends.cudnn.enabled and groups == max(dilation) == 1):
+    if not (maps.is_cuda and torch.backends.cudnn.enabled):
         return _in_separate_steps(maps, weight, bias, residual, *geometry)
     if residual is None:
         return _channels_last(torch.cudnn_convolution_relu(maps, weight, bias, *geometry))

@@ -66,7 +66,7 @@ def _fuse_resnet(network: Any, winograd: bool) -> None:
         stem = FusedConvolution(_folded(network.conv1, network.bn1))
         _replace(network, conv1=stem, bn1=nn.Identity(), act1=nn.Identity())
     for stage in (network.layer1, network.layer2, network.layer3, network.layer4):
-        for index, block in enumerate(stage):
+        for index, block in enumerate(stage.children()):  # Older timm makes an unused stage an Identity.
             if _ResidualBlock.can_replace(block):
                 # A stage's input is a feature map that the neck may still need.
                 stage[index] = _ResidualBlock(block, winograd, may_overwrite=index > 0)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mtdetr.model import streamlining
+from mtdetr.model import fused, streamlining
 from mtdetr.model.fused import FusedConvolution, FusedLinear
 from mtdetr.model.winograd import WinogradConvolution
 from mtdetr.runtimes.parity import TOLERANCES, compare
@@ -45,6 +45,19 @@ def test_it_computes_what_the_detector_does(variant, model, convolutions, monkey
     assert kinds.count(FusedConvolution) + kinds.count(WinogradConvolution) == convolutions and FusedLinear in kinds
     for shape in [(2, 96, 96)] if variant == "vit" else [(2, 64, 96), (1, 96, 64), (1, 64, 96)]:
         assert max(compare(runtime, reference, batch(*shape))) < 1e-4
+
+
+def test_without_onednn_it_computes_the_same(monkeypatch):
+    monkeypatch.setattr(fused, "ONEDNN_FUSES", False)
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    runtime = StreamlinedRuntime(detector("plain"), CPU)
+    assert max(compare(runtime, TorchRuntime(detector("plain"), CPU), batch(2, 64, 96))) < 1e-4
+
+
+def test_a_stage_that_older_timm_has_pruned_is_passed_over():
+    plain, rewritten = (detector("plain", features=(1, 2)) for _ in range(2))
+    rewritten.backbone.network.layer4 = torch.nn.Identity()
+    assert max(compare(StreamlinedRuntime(rewritten, CPU), TorchRuntime(plain, CPU), batch(1, 32, 32))) < 1e-4
 
 
 @pytest.mark.parametrize("size", [(1, 1), (4, 8), (7, 10)])
