@@ -46,7 +46,8 @@ class Keeper:
     def fit_into(self, seconds: float) -> None:
         """Estimates what an evaluation takes, and if that is over `seconds`, scores fewer images from now on."""
         paths = [example.path for example in self._labels.examples[:TIMED_IMAGES]]
-        list(self._model.stream(paths[:1]))  # the first call also compiles kernels
+        # The first call compiles kernels. On a GPU, cuDNN also takes up to a second to plan for each shape of batch.
+        list(self._model.stream(paths if self._learner.device.type == "cuda" else paths[:1]))
         started = monotonic()
         list(self._model.stream(paths))
         each = (monotonic() - started) / len(paths)
