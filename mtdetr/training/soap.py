@@ -33,7 +33,9 @@ def _update_basis(state: dict[str, Tensor], side: int) -> None:
     trace = covariance.diagonal(0, 1, 2).sum(1)[:, None, None]
     covariance = covariance / (trace + 1e-30) + 1e-8 * torch.eye(covariance.shape[1], device=covariance.device)
     if (basis := state.get(f"basis{side}")) is None:
-        basis = torch.linalg.eigh(covariance).eigenvectors.flip(2)
+        # One gradient gives a covariance of low rank, on which cuSOLVER can fail to converge in fp32.
+        basis = torch.linalg.eigh(covariance.double() if covariance.is_cuda else covariance).eigenvectors.flip(2)
+        basis = basis.to(covariance.dtype)
     else:
         pushed = covariance @ basis
         order = (basis * pushed).sum(1, keepdim=True).argsort(descending=True)

@@ -40,3 +40,16 @@ def test_it_solves_a_skewed_problem_that_adamw_is_still_far_from(shape):
 
     ours, theirs = (descend(make, loss, shape, 150).flatten(1).dist(goal) for make in (soap(True), adam))
     assert ours < 0.6 * theirs
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_first_gradient_of_low_rank_gives_orthonormal_bases(device):
+    torch.manual_seed(0)
+    weights = [torch.zeros(128, 384, device=device, requires_grad=True) for _ in range(3)]
+    for weight, rank in zip(weights, (0, 1, 5), strict=True):
+        weight.grad = (torch.randn(128, rank) @ torch.randn(rank, 384).relu()).to(device)
+    optimizer = Soap([{"params": weights, "use_fallback": False}], weight_decay=0)
+    optimizer.step()
+    for side, length in enumerate((128, 384)):
+        basis = optimizer.bundles[0].state[f"basis{side}"].cpu()
+        torch.testing.assert_close(basis.mT @ basis, torch.eye(length).expand_as(basis), atol=1e-4, rtol=0)
