@@ -1,4 +1,4 @@
-"""Finds deformable attention's kernels for a GPU: compiled or read from the cache, loaded, and checked."""
+"""Loads kernels on a GPU, compiled or read from the cache. Deformable attention's are also checked and kept here."""
 
 import threading
 import warnings
