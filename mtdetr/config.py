@@ -87,6 +87,10 @@ class ImageConfig(Section):
     multiple: PositiveInt = 32
     """With `max_size`, sides are rounded to this, so that similar images share a batch with no padding."""
 
+    @property
+    def most_pixels(self) -> int:
+        return self.size * (self.max_size or self.size)
+
 
 class Augmentation(Section):
     zoom: tuple[PositiveFloat, PositiveFloat] = (1, 1)

@@ -30,7 +30,7 @@ class Library:
     ) -> None:
         self._paths, self._image, self._seed, self._banned = paths, image, seed, banned
         self.unusable: dict[int, str] = {}
-        image_bytes = 4 * DETAIL**2 * image.size * (image.max_size or image.size)
+        image_bytes = 4 * DETAIL**2 * image.most_pixels
         self._decode = lru_cache(CACHE_BYTES // image_bytes)(self._decode_now)
         self._order = lru_cache(4)(lambda epoch: np.random.default_rng([*seed, epoch]).permutation(len(paths)))
 

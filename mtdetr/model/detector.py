@@ -114,7 +114,9 @@ class Detector(nn.Module):
         if self.level_embedding is None:
             return Tables(layout)
         config = self.card.model
-        positions = sine_embedding(layout.centres.flip(-1), config.width // 2) + self.level_embedding[layout.level_of]
+        # Not by an index, whose backward pass on a GPU adds up the tokens of a level one at a time.
+        levels = [self.level_embedding[level].expand(h * w, -1) for level, (h, w) in enumerate(layout.shapes)]
+        positions = sine_embedding(layout.centres.flip(-1), config.width // 2) + torch.cat(levels)
         return Tables(layout, positions, layout.references(layout.centres, config.points))
 
     def _encode(self, tokens: Tensor, tables: Tables) -> Tensor:

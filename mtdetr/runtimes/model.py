@@ -95,8 +95,7 @@ class Model:
     def choose_batch_size(self, wanted: int | None = None) -> int:
         """By default the one that an engine was built for, or one that suits the device and the image size."""
         if wanted is None:
-            pixels = self.card.image.size * (self.card.image.max_size or self.card.image.size)
-            fitting = min(max(1, PIXELS_PER_BATCH[self.runtime.device.type] // pixels), MAX_BATCH)
+            fitting = min(max(1, PIXELS_PER_BATCH[self.runtime.device.type] // self.card.image.most_pixels), MAX_BATCH)
             return fixed_batch_size(self.runtime) or fitting
         if wanted < 1:
             raise UserError(f"The batch size must be 1 or more, not {wanted}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -64,13 +65,13 @@ def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, fir
         return labelled_batch(data.labelled, labelled, labelled_draw, config, learner.device), pair
 
     def make_encoded(number: int) -> Batches:
-        batch, pair = make(number)
+        (batch, pair), encoded = make(number), partial(learner.passes.encoded, learner.student)
         if pair is not None:
-            pair = pair._replace(weak=learner.encoded(pair.weak), strong=learner.encoded(pair.strong))
-        return batch._replace(images=learner.encoded(batch.images)), pair
+            pair = pair._replace(weak=encoded(pair.weak), strong=encoded(pair.strong))
+        return batch._replace(images=encoded(batch.images)), pair
 
     batches: Iterator[Batches]
-    area = config.image.size * (config.image.max_size or config.image.size)
+    area = config.image.most_pixels
     if schedule.uses > 1:
         pixels = (sizes[0] + 2 * sizes[1]) * area
         batches = reused(make_encoded, first, schedule.uses, min(LONGEST_WINDOW, KEPT_PIXELS // pixels))

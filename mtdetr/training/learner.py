@@ -3,39 +3,32 @@
 Nothing here reads a number from a GPU, so the host queues one step while the GPU is still working on the last.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtdetr.config import Config, LossConfig
-from mtdetr.console import say
 from mtdetr.data.batches import Images, LabelledBatch, UnlabelledBatch
 from mtdetr.data.targets import Targets
-from mtdetr.devices import PRECISIONS, autocast, fastest_dtype, keep_freed_memory, sent
+from mtdetr.devices import PRECISIONS, fastest_dtype, keep_freed_memory, sent
 from mtdetr.model.detector import Detector, Output
 from mtdetr.model.queries import Predictions
-from mtdetr.training.class_means import ClassMeans, box_features, class_moments
+from mtdetr.training.class_means import ClassMeans, class_moments
 from mtdetr.training.compiling import Compiler
 from mtdetr.training.figures import Figures
 from mtdetr.training.hints import Hints, draw_hints
 from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
 from mtdetr.training.memory import economise
 from mtdetr.training.optimizer import create_optimizer
+from mtdetr.training.passes import Passes
 from mtdetr.training.teacher import pseudo_labels, update_teacher, without_background
-from mtdetr.training.team import StepError, Team
+from mtdetr.training.team import Team
 
-Done = TypeVar("Done")
 Loss = Callable[[Output, Targets, LossConfig], Tensor]
 
-CPU_MEMORY = 8 << 30
-BYTES_PER_PIXEL = 3000
-"""The most that the paper's model needs to train in 16 bits. It is only the first guess at how many images fit."""
 TARGET_STEP = 16
 """Where shapes must be few, labels are padded to a multiple of this."""
 
@@ -60,19 +53,6 @@ class Branch(NamedTuple):
     """[B, channels]: dropout on the backbone's features."""
     class_moments: Tensor | None = None
     """Where to add up the features of the targets' classes."""
-
-
-class Pass(NamedTuple):
-    """The part of a batch that fits in memory, after the detector."""
-
-    part: slice
-    output: Output
-    features_in: Callable[[Tensor], Tensor]
-    """The backbone's last features in each of some boxes."""
-
-
-def _rows(tensor: Tensor | None, part: slice) -> Tensor | None:
-    return None if tensor is None else tensor[part]
 
 
 def _branch_loss(
@@ -104,6 +84,7 @@ class Learner:
         self.compiler = Compiler(quiet=team.rank > 0)
         if config.compile == "on":
             self.compiler.start()
+        self.passes = Passes(config, device, self.dtype, self.compiler)
         self.student_weights: dict[str, Tensor] = {
             name: weight for name, weight in self.student.named_parameters() if weight.requires_grad
         }
@@ -115,9 +96,6 @@ class Learner:
         self._gradient = torch.zeros(sum(sizes), device=device)
         for weight, part in zip(self.student_weights.values(), self._gradient.split(sizes), strict=True):
             weight.grad = part.view_as(weight)
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_MEMORY
-        pixels = config.image.size * (config.image.max_size or config.image.size)
-        self.images_per_pass = max(1, 2 * memory // (self.dtype.itemsize * BYTES_PER_PIXEL * pixels))
 
     @property
     def fixed_shapes(self) -> bool:
@@ -131,18 +109,6 @@ class Learner:
             self.student_weights[name].copy_(weight)
             self.teacher_weights[name].copy_(weight)
         self.optimizer = create_optimizer(self.student, self.config.optimizer)
-
-    @torch.no_grad()
-    def encoded(self, images: Images) -> Images:
-        """With the frozen backbone's features, in half the memory."""
-        pixels, mask = images.shown(self.device), images.mask(self.device)
-
-        def encode() -> list[Tensor]:
-            with autocast(self.device, self.dtype):
-                parts = [self.student.features(pixels[part], _rows(mask, part)) for part in self._parts(images)]
-            return [torch.cat(level).bfloat16() for level in zip(*parts, strict=True)]
-
-        return replace(images, source=self._persevering(encode, images))
 
     def step(self, step: Step, learning_rate: float, keep_rate: float, compiled: bool = False) -> Figures:
         """A gradient that isn't finite changes neither the student nor the optimiser, and its norm says so.
@@ -158,7 +124,7 @@ class Learner:
         if step.unlabelled is not None:
             branches.append(self._unlabelled_branch(step.unlabelled, noise))
             figures["pseudo_objects"] = branches[1].targets.objects().sum() / config.schedule.unlabeled_batch
-        losses = self._persevering(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
+        losses = self.passes.persevering(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
         figures |= zip(("supervised_loss", "unlabeled_loss"), losses, strict=False)
         totals = team.total(torch.stack(list(figures.values())))
         team.total(self._gradient)
@@ -189,7 +155,7 @@ class Learner:
 
     def _unlabelled_branch(self, batch: UnlabelledBatch, noise: torch.Generator) -> Branch:
         config = self.config
-        predictions = self._persevering(lambda: self._teacher_answer(batch.weak), batch.weak)
+        predictions = self.passes.persevering(lambda: self._teacher_answer(batch.weak), batch.weak)
         targets = pseudo_labels(predictions, config.teacher).placed(batch.weak_to_strong)
         raw = config.loss.pseudo == "cross_entropy" and config.teacher.threshold is None
         targets, most = targets if raw else without_background(targets), config.model.queries
@@ -204,7 +170,7 @@ class Learner:
     @torch.no_grad()
     def _teacher_answer(self, images: Images) -> Predictions:
         answers = []
-        for _, output, features_in in self._passes(self.teacher, images):
+        for _, output, features_in in self.passes.run(self.teacher, images):
             logits, boxes = output.answer
             if weight := self.config.teacher.class_means:
                 logits = self.class_means.corrected(logits, features_in(boxes), weight)
@@ -234,7 +200,7 @@ class Learner:
         weights, hints = self.config.loss, branch.hints
         if branch.class_moments is not None:
             branch.class_moments.zero_()  # an earlier try may have got part of the way
-        passes = self._passes(self.student, branch.images, hints.boxes if hints else None, branch.gains)
+        passes = self.passes.run(self.student, branch.images, hints.boxes if hints else None, branch.gains)
         for part, output, features_in in passes:
             targets, hinted = branch.targets.rows(part), hints.targets.rows(part) if hints else None
             if branch.class_moments is not None:
@@ -242,49 +208,3 @@ class Learner:
             value = self.compiler.run(_branch_loss, branch.loss, output, targets, hinted, branch.divisors, weights)
             self.scaler.scale(branch.weight * value).backward()
             yield branch.weight * value.detach()
-
-    def _passes(
-        self, detector: Detector, images: Images, hints: Tensor | None = None, gains: Tensor | None = None
-    ) -> Iterator[Pass]:
-        inputs, whole_mask = images.maps or [images.shown(self.device)], images.mask(self.device)
-        for part in self._parts(images):
-            tensors, mask = [tensor[part].float() for tensor in inputs], _rows(whole_mask, part)
-            with autocast(self.device, self.dtype):
-                maps = tensors if images.maps else self._features(detector, tensors[0], mask)
-                if gains is not None:
-                    split = gains[part, :, None, None].split(detector.backbone.channels, 1)
-                    maps = [features * gain for features, gain in zip(maps, split, strict=True)]
-                self._allow_for_scaling([*maps, mask])
-                output = self.compiler.run(Detector.detect, detector, maps, mask, _rows(hints, part))
-            yield Pass(part, output, partial(box_features, maps[-1], mask=mask))
-
-    def _features(self, detector: Detector, pixels: Tensor, mask: Tensor | None) -> list[Tensor]:
-        if pixels.is_cuda:  # cuDNN's fast layout, which each convolution then passes on to the next
-            pixels = pixels.contiguous(memory_format=torch.channels_last)
-        self._allow_for_scaling([pixels, mask])
-        return self.compiler.run(Detector.features, detector, pixels, mask)
-
-    def _allow_for_scaling(self, tensors: list[Tensor | None]) -> None:
-        if self.config.image.max_size is not None and self.config.views.smallest < 1:
-            self.compiler.expect_any_size(tensors)
-
-    def _parts(self, images: Images) -> list[slice]:
-        """As equal as can be, which lowers the peak of memory and makes for fewer shapes."""
-        count = len(images.sizes)
-        size = math.ceil(count / math.ceil(count / self.images_per_pass))
-        return [slice(start, start + size) for start in range(0, count, size)]
-
-    def _persevering(self, work: Callable[[], Done], images: Images) -> Done:
-        """Tries `work` again in smaller passes after running out of memory, or uncompiled after any other error."""
-        while True:
-            try:
-                return work()
-            except torch.OutOfMemoryError:
-                if self.images_per_pass == 1:
-                    raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
-                self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
-                say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")
-            except Exception as error:  # the compiler raises its own errors, Triton's and the C compiler's
-                if not self.compiler.active:
-                    raise
-                self.compiler.abandon(error)

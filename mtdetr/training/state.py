@@ -29,7 +29,8 @@ class State:
     @classmethod
     def of(cls, path: Path, learner: Learner, kept: Weights, record: Record) -> Self:
         groups = {"student": learner.student.state_dict(), "teacher": learner.teacher_weights, "kept": kept}
-        groups["classes"] = {"moments": learner.class_means.moments}
+        if learner.config.teacher.class_means:
+            groups["classes"] = {"moments": learner.class_means.moments}
         flags = {}
         for index, entries in learner.optimizer.state_dict()["state"].items():
             groups[f"optimizer.{index}"] = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
