@@ -110,5 +110,6 @@ def main(count: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000, Path(scratch))
+    # Removed only as Python ends, when the database in it is no longer in use.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000, Path(scratch.name))

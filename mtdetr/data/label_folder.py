@@ -70,14 +70,14 @@ def write_label_folder(
         staging, named = folder / STAGING_NAME, renamed(splits)
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            moves = []
+            moves: list[tuple[Location, Path]] = []
             for split, labels in splits.items():
                 (images := staging / FORMATS[format].images.format(split=split)).mkdir(parents=True, exist_ok=True)
                 sources = [(remote or {}).get(example.path, example.path) for example in labels.examples]
                 moves += zip(sources, (images / example.path for example in named[split].examples), strict=True)
             FORMATS[format].write(named, staging)
             with progress("Writing", len(moves), "images") as bar:
-                for _ in prefetch(lambda move: _place(*move, link=not receipt.dataset), moves, MAX_THREADS):
+                for _ in prefetch(lambda move: _place(*move, not receipt.dataset), moves, MAX_THREADS):
                     bar.advance()
             digest = _digest(staging)
             # With no digest, the receipt keeps readers out, and lets the same command go on after a kill.

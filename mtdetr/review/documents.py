@@ -16,7 +16,7 @@ TOP_CLASSES = 3
 CONFUSED_FROM = 0.5
 """The share of a box's score that its second class must reach."""
 COPIED = ("_id", "_cls", "attributes", "tags", "label", "bounding_box", "confidence")
-"""The rest would be wrong after an edit. MongoDB compares documents key by key, so the order matters."""
+"""The rest would be wrong after an edit. In `model_fields`' order, as MongoDB compares key by key."""
 
 
 def copy_of(boxes: Document | str) -> Document:
@@ -57,7 +57,15 @@ def model_fields(result: Result, threshold: float | None = None) -> Document:
     )
     labels, predictions, confused = [], [], set()
     for box, names, scores, spread, margin in zip(*(column.tolist() for column in columns), strict=True):
-        plain = dict(zip(COPIED, (ObjectId(), "Detection", {}, [], names[0], box, scores[0]), strict=True))
+        plain = {
+            "_id": ObjectId(),
+            "_cls": "Detection",
+            "attributes": {},
+            "tags": [],
+            "label": names[0],
+            "bounding_box": box,
+            "confidence": scores[0],
+        }
         labels.append(plain)
         predictions.append(plain | {"top_classes": names, "top_scores": scores, "entropy": spread, "margin": margin})
         if len(scores) > 1 and scores[1] >= CONFUSED_FROM * scores[0]:

@@ -5,16 +5,19 @@ written whole in one operation, which itself tests for people's work: neither a 
 moment can come between a check and its write.
 """
 
+import hashlib
 import mimetypes
-import random
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 import fiftyone as fo
 import pyarrow as pa
-from bson import ObjectId
-from pymongo import UpdateOne
+from bson import ObjectId, encode
+from bson.raw_bson import RawBSONDocument
+from pymongo import InsertOne, UpdateOne
+from pymongo.collection import Collection
+from pymongo.errors import BulkWriteError
 
 from mtdetr.console import progress, say
 from mtdetr.data.formats.fiftyone_samples import stamp_text
@@ -29,8 +32,11 @@ from mtdetr.review.documents import IS_WORKED_ON, STARTING_POINT, copy_of, model
 from mtdetr.review.previews import file_to_show, preview_path
 from mtdetr.text import counted
 
-BATCHES_AHEAD = 2
-"""They are read and prepared while the database takes the one before."""
+Write = InsertOne | UpdateOne
+
+DUPLICATE_KEY = 11000
+BATCHES_AHEAD = 1
+"""It is read and prepared while the database takes the one before."""
 
 
 def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
@@ -38,7 +44,7 @@ def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
     samples, dataset_id = dataset._sample_collection, dataset._doc.id
     imported = left_out = 0
 
-    def writes_for(batch: pa.RecordBatch) -> tuple[int, list[UpdateOne | None]]:
+    def writes_for(batch: pa.RecordBatch) -> tuple[int, list[Write | None]]:
         query = {"path": {"$in": batch["path"].to_pylist()}}
         known = {each["path"]: each for each in samples.find(query, ["path", "stamp", "filepath", "pool_id"])}
         return len(batch), list(_writes(pool, batch, known, dataset_id))
@@ -46,7 +52,7 @@ def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
     with progress("Importing", pool.count(), "images") as bar:
         for count, prepared in prefetch(writes_for, pool.batches(), BATCHES_AHEAD):
             if writes := [write for write in prepared if write is not None]:
-                samples.bulk_write(writes, ordered=False)
+                _write(samples, writes)
             imported += len(writes)
             left_out += len(prepared) - len(writes)
             bar.advance(count)
@@ -59,9 +65,18 @@ def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
     return imported
 
 
+def _write(samples: Collection, writes: list[Write]) -> None:
+    try:
+        samples.bulk_write(writes, ordered=False)
+    except BulkWriteError as error:
+        # Another machine has just added the same image, and its sample stays.
+        if {problem["code"] for problem in error.details["writeErrors"]} != {DUPLICATE_KEY}:
+            raise
+
+
 def _writes(
     pool: Pool, batch: pa.RecordBatch, known: dict[str, Document], dataset_id: ObjectId
-) -> Iterator[UpdateOne | None]:
+) -> Iterator[Write | None]:
     """None for an image that is no longer the one that its row describes."""
     for row in from_batch(batch, pool.manifest):
         if row.path in known and _is_current(pool, row, known[row.path]):
@@ -70,6 +85,8 @@ def _writes(
             yield None
         else:
             fields = picture | model_fields(row.result)
+            # Encoded at once: as a batch of Python objects, they would keep the garbage collector as busy as all else.
+            fields |= {name: RawBSONDocument(encode(fields[name])) for name in ("predictions", "labels")}
             yield _renewal(row, fields) if row.path in known else _insertion(row, fields, dataset_id)
 
 
@@ -110,16 +127,20 @@ def _picture_fields(pool: Pool, row: Row) -> Document | None:
     }
 
 
-def _insertion(row: Row, fields: Document, dataset_id: ObjectId) -> UpdateOne:
-    sample = fields | {
+def _insertion(row: Row, fields: Document, dataset_id: ObjectId) -> InsertOne:
+    """An id that follows from the path keeps an image from being added twice, at a fraction of an upsert's cost."""
+    digest = hashlib.sha256(row.path.encode()).digest()
+    own = {
+        "_id": ObjectId(digest[:12]),
+        "path": row.path,
         "tags": [],
         "image_changed": False,
         "created_at": fields["last_modified_at"],
         "_media_type": "image",
-        "_rand": random.Random(row.path).uniform(0.999, 1),  # FiftyOne shuffles by this, and draws it from this range.
+        "_rand": 0.999 + 0.001 * int.from_bytes(digest[-6:]) / 2**48,  # FiftyOne shuffles by this, and has this range.
         "_dataset_id": dataset_id,
     }
-    return UpdateOne({"path": row.path}, {"$setOnInsert": sample}, upsert=True)
+    return InsertOne(own | fields)
 
 
 def _renewal(row: Row, fields: Document) -> UpdateOne:

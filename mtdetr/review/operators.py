@@ -9,6 +9,7 @@ from bson import ObjectId
 from fiftyone.operators import ExecutionContext, Operator, OperatorConfig, types
 
 from mtdetr.data.formats.fiftyone_samples import INFO_KEY, REVIEWED
+from mtdetr.data.labels import tally
 from mtdetr.errors import UserError
 from mtdetr.text import counted
 
@@ -135,7 +136,7 @@ class ExportReviewed(_Ours):
             from mtdetr.review.labels import write_reviewed
 
             written = write_reviewed([context.dataset], context.params["format"], Path(context.params["out"]))
-            left_out = f" Left out: {len(written.skipped)}; the terminal says why." * bool(written.skipped)
+            left_out = f" Skipped: {tally(written.skipped)}." * bool(written.skipped)
             return f"Wrote {written.path}. {written.corrections}.{left_out}"
 
         await self.reporting(context, work)

@@ -1,6 +1,7 @@
 """Gives the App a file that it shows the way the model saw it."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from platformdirs import user_cache_path
 
 from mtdetr.data.formats.fiftyone_samples import stamp_text
 from mtdetr.data.images import read_image
+from mtdetr.data.orientation import CORRECTIONS, correction
 from mtdetr.database import Document
 from mtdetr.errors import ImageError
 from mtdetr.files import replacing
@@ -37,14 +39,18 @@ def preview_path(pool: Location, row: "Row") -> Path:
 
 
 def _shows_upright(path: Path) -> bool:
-    with Image.open(path) as image:
+    # What can't be told from its header gets a copy, and making that names the fault.
+    with suppress(Exception), Image.open(path) as image:
         if image.format not in BROWSER_FORMATS or path.suffix.lower() not in BROWSER_SUFFIXES:
             return False
+        if "exif" not in image.info and "xmp" not in image.info and image.format == "JPEG":
+            return True
         # Pillow also obeys an orientation in XMP. Browsers read it from EXIF only, and reliably only in a JPEG.
         obeyed = Image.Exif()
         if image.format in ("JPEG", "MPO"):
             obeyed.load(image.info.get("exif", b""))
-        return image.getexif().get(ExifTags.Base.Orientation, 1) == obeyed.get(ExifTags.Base.Orientation, 1)
+        return correction(image) == CORRECTIONS.get(obeyed.get(ExifTags.Base.Orientation, 1))
+    return False
 
 
 def _write_preview(image: str, preview: Path) -> None:
@@ -55,8 +61,8 @@ def _write_preview(image: str, preview: Path) -> None:
 
 def file_to_show(pool: Location, row: "Row") -> Path:
     """For an image on this machine: itself where that will do, or else an upright copy of the same size."""
-    if _shows_upright(Path(row.path)):
-        return Path(row.path)
+    if _shows_upright(image := Path(row.path)):
+        return image
     _write_preview(row.path, preview := preview_path(pool, row))
     return preview
 

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import fiftyone as fo
@@ -15,7 +16,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mtdetr.console import say
 from mtdetr.data.formats.fiftyone_samples import INFO_KEY, LABELS
 from mtdetr.errors import UserError
 from mtdetr.files import write_text
@@ -68,10 +68,8 @@ def _fetch_if_missing(file: str) -> None:
         database = get_db_conn()
         for dataset in database.datasets.find({f"info.{INFO_KEY}": {"$exists": True}}, ["sample_collection_name"]):
             if sample := database[dataset["sample_collection_name"]].find_one({"filepath": file}):
-                try:
-                    return fetch_preview(sample)
-                except UserError as error:
-                    return say(str(error))
+                with suppress(UserError):  # The App shows the image as missing.
+                    fetch_preview(sample)
 
 
 def _refusal(request: Request) -> str:
@@ -92,7 +90,6 @@ def _around(app: ASGIApp) -> ASGIApp:
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             if reason := _refusal(request := Request(scope)):
-                say(reason)
                 return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
             if scope["path"] == "/media":
                 await asyncio.to_thread(_fetch_if_missing, request.query_params.get("filepath", ""))

@@ -61,12 +61,12 @@ def first_view(dataset: fo.Dataset) -> str:
 
 
 def show_plan(pool: Pool, dataset: fo.Dataset) -> None:
-    writes = [UpdateMany({"plan_rank": {"$gt": 0}}, {"$unset": {"plan_rank": "", "plan_reason": ""}})]
-    writes += [
+    clearing = UpdateMany({"plan_rank": {"$gt": 0}}, {"$unset": {"plan_rank": "", "plan_reason": ""}})
+    ranking = [
         UpdateOne({"path": pick.path}, {"$set": {"plan_rank": rank, "plan_reason": pick.reason}})
         for rank, pick in enumerate(latest_plan(pool), 1)
     ]
-    dataset._sample_collection.bulk_write(writes)
+    dataset._sample_collection.bulk_write([clearing, *ranking])
 
 
 def show_duplicates(pool: Pool, dataset: fo.Dataset) -> None:

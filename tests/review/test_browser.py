@@ -44,24 +44,27 @@ def move_first_box(page, address, left):
     return saved.value
 
 
-def test_a_box_that_is_edited_in_the_app_is_in_the_next_trainings_data(fo, page, shapes, images, tmp_path, monkeypatch):
+def test_a_box_edited_in_the_app_is_in_the_next_trainings_data(fo, load, page, shapes, images, tmp_path, monkeypatch):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (40, 80), "grey").save(turned := images[0].with_name("turned.jpg"), exif=exif)
     pool = write_pool(tmp_path / "pool", [made_up_row(path) for path in (*images[:2], turned)])
     store_plan(open_pool(pool), [Pick(str(turned), "")])
+    dataset, _ = load(pool)
+    dataset.save_view("cats", dataset.filter_labels("labels", fo.ViewField("label") == "cat"))
     monkeypatch.setenv("FIFTYONE_PLUGINS_DIR", fo.config.plugins_dir)
     monkeypatch.setenv("HOME", str(tmp_path))
     with review(pool, port=0, open_browser=False, wait=False) as app:
-        dataset, home = fo.load_dataset(app.dataset), app.url.partition("?")[0]
+        home = app.url.partition("?")[0]
         assert move_first_box(page, f"{home}?view=to-annotate", 0.5).ok
         shown = page.locator("[data-cy=lighter-sample-image]")
         assert shown.evaluate("image => [image.naturalWidth, image.naturalHeight]") == [80, 40]
-        page.locator("[title='Mark reviewed'], [aria-label='Mark reviewed']").first.click()
+        page.locator(".react-draggable").get_by_text("task_alt").click()
         page.get_by_text("Marked 1 image reviewed").wait_for()
+        with page.expect_response(lambda response: "setSample" in (response.request.post_data or "")):
+            page.mouse.click(5, 300)  # The server would open the image again in the next page.
 
         # Left alone, the App would replace this image's boxes by the one that the view shows.
-        dataset.save_view("cats", dataset.filter_labels("labels", fo.ViewField("label") == "cat"))
         assert move_first_box(page, f"{home}?view=cats", 0.5).status == 403
         page.close()
 

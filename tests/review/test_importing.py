@@ -29,7 +29,7 @@ def test_samples_hold_the_thresholded_boxes_most_uncertain_first(load, pool, ima
     assert (cat.margin, cat.entropy) == pytest.approx((0.3, 0.898), abs=1e-3)
 
 
-def test_images_on_s3_are_fetched_only_when_they_are_looked_at(load, bucket, images, tmp_path, capsys):
+def test_images_on_s3_are_fetched_only_when_they_are_looked_at(load, bucket, images, tmp_path):
     from mtdetr.review.server import _fetch_if_missing
 
     source = bucket.upload(images[0].parent, "images")
@@ -42,7 +42,6 @@ def test_images_on_s3_are_fetched_only_when_they_are_looked_at(load, bucket, ima
     for file in files[:2]:
         _fetch_if_missing(str(file))
     assert [file.exists() for file in files] == [False, True, False, False, False]
-    assert "has changed" in capsys.readouterr().err
 
 
 def test_the_annotate_tab_can_describe_every_field(load, pool):

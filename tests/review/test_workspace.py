@@ -53,7 +53,7 @@ def test_images_beyond_the_landmarks_land_among_their_like(fo, monkeypatch):
     assert (np.linalg.norm(points[:, None] - centres, axis=2).argmin(1) == kinds).all()
 
 
-def test_the_plugins_operators_mark_plan_and_export(fo, load, pool, tmp_path):
+def test_the_plugins_operators_mark_plan_and_export(fo, load, images, tmp_path):
     from fiftyone.operators import execute_operator
 
     from mtdetr.review.server import install_plugin
@@ -63,6 +63,7 @@ def test_the_plugins_operators_mark_plan_and_export(fo, load, pool, tmp_path):
         return next(each["params"] for each in messages["requests"] if each["operator_uri"] == "notify")
 
     install_plugin()
+    pool = write_pool(tmp_path / "pool", [made_up_row(path, 0.5, np.eye(5)[n]) for n, path in enumerate(images)])
     dataset, _ = load(pool)
     export = {"params": {"format": "voc", "out": str(tmp_path / "out")}}
     assert run("export_reviewed", **export)["variant"] == "error"
