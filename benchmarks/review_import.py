@@ -2,11 +2,12 @@
 
     python benchmarks/review_import.py [IMAGES]
 
-It starts a MongoDB of its own, unless FIFTYONE_DATABASE_URI names one.
+It starts a MongoDB of its own from PATH.
 """
 
 import io
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from mtdetr.database import connected
@@ -23,6 +25,7 @@ from mtdetr.pool.manifest import Manifest
 from mtdetr.pool.rows import Row
 from mtdetr.pool.store import Pool, open_pool
 from mtdetr.pool.writer import writing
+from mtdetr.review.ports import LOOPBACK, free_port
 
 BOXES, QUERIES, FEATURES, PEER_IMAGES = 20, 100, 384, 200
 CLASSES = tuple(f"class {number}" for number in range(20))
@@ -76,19 +79,22 @@ def usual_route(pool: Pool):
     return dataset
 
 
-def timed(title: str, images: int, work):
-    started, used = time.perf_counter(), time.process_time()
-    outcome = work()
-    rate, python = images / (time.perf_counter() - started), (time.process_time() - used) / images * 1000
-    print(f"{title:<34} {rate:8.0f} images/s  {python:6.2f} ms of Python's CPU time each")
-    return outcome, rate
+def main(count: int, folder: Path, mongod: psutil.Process) -> None:
+    def clocks():
+        return np.array([time.perf_counter(), time.process_time(), sum(mongod.cpu_times()[:2])])
 
+    def timed(title: str, images: int, work):
+        started = clocks()
+        outcome = work()
+        wall, python, database = (clocks() - started) / images * 1000
+        print(f"{title:<33} {1000 / wall:6.0f} images/s; CPU ms each: Python {python:.2f}, MongoDB {database:.2f}")
+        return outcome, 1000 / wall
 
-def main(count: int, folder: Path) -> None:
-    os.environ["FIFTYONE_DATABASE_DIR"] = str(folder / "database")
     images = write_images(folder, count)
     first, second = (write_pool(folder / f"pool-{seed}", images, seed) for seed in (1, 2))
     with connected():
+        from fiftyone.core.odm.database import _disconnect
+
         from mtdetr.review.dataset import open_dataset
         from mtdetr.review.importing import import_pool
 
@@ -105,11 +111,18 @@ def main(count: int, folder: Path) -> None:
             renewed, _ = timed("mtdetr, a retrained model's pool", count, lambda: import_pool(second, dataset))
             assert renewed == count
         finally:
-            dataset.delete()
+            _disconnect()  # Or FiftyOne would wait for the stopped database as Python ends.
     print(f"Ratio: {ours / peer:.1f}")
 
 
 if __name__ == "__main__":
-    # Removed only as Python ends, when the database in it is no longer in use.
-    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000, Path(scratch.name))
+    with tempfile.TemporaryDirectory() as scratch:
+        port = free_port(0)
+        os.environ["FIFTYONE_DATABASE_URI"] = f"mongodb://{LOOPBACK}:{port}"
+        command = ["mongod", "--dbpath", scratch, "--port", str(port), "--bind_ip", LOOPBACK, "--nounixsocket"]
+        (work := Path(scratch, "work")).mkdir()
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as mongod:
+            try:
+                main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000, work, psutil.Process(mongod.pid))
+            finally:
+                mongod.terminate()

@@ -14,7 +14,7 @@ from mtdetr.data.orientation import CORRECTIONS, correction
 from mtdetr.database import Document
 from mtdetr.errors import ImageError
 from mtdetr.files import replacing
-from mtdetr.locations import Location, Stamp
+from mtdetr.locations import Location, Stamp, located
 
 if TYPE_CHECKING:
     from mtdetr.pool.rows import Row  # It imports torch, which the App's server does without.
@@ -60,8 +60,8 @@ def _write_preview(image: str, preview: Path) -> None:
 
 
 def file_to_show(pool: Location, row: "Row") -> Path:
-    """For an image on this machine: itself where that will do, or else an upright copy of the same size."""
-    if _shows_upright(image := Path(row.path)):
+    """The image itself where that will do, or else an upright copy of the same size."""
+    if isinstance(image := located(row.path), Path) and _shows_upright(image):
         return image
     _write_preview(row.path, preview := preview_path(pool, row))
     return preview
