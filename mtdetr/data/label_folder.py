@@ -9,12 +9,14 @@ from pathlib import Path
 
 from mtdetr.console import progress
 from mtdetr.data.formats.naming import is_image
+from mtdetr.data.identity import quick_digest
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.data.receipt import Receipt
 from mtdetr.data.writers import FORMATS, Splits, renamed
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer
 from mtdetr.locations import Location
+from mtdetr.text import counted
 
 STAGING_NAME = ".labels.partial"
 
@@ -24,24 +26,36 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _digest(folder: Path) -> str:
-    """Of every file's name, and of the label files' content. Ultralytics leaves a cache, which is nobody's work."""
+    """Of every name, and of the content of all but links. Ultralytics leaves a cache, which is nobody's work."""
     digest = hashlib.sha256()
     for home, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in (Path(home, name) for name in sorted(files) if name[0] != "." and not name.endswith(".cache")):
+        names = [name for name in sorted(files) if name[0] != "." and not name.endswith(".cache")]
+        for path in (Path(home, name) for name in [*folders, *names]):
             digest.update(os.fsencode(path.relative_to(folder).as_posix()))
-            digest.update(b"" if is_image(path.name) else hashlib.sha256(path.read_bytes()).digest())
+            if not path.is_symlink() and path.is_file():
+                digest.update(quick_digest(path).encode() if is_image(path.name) else path.read_bytes())
     return digest.hexdigest()
 
 
-def _refuse_to_lose(folder: Path, dataset: str | None) -> None:
+def _last_copies(old: Receipt, new: Receipt) -> list[str]:
+    """The originals of the images that would leave the folder, where those are gone or have changed."""
+    leaving = {digest: Path(path) for digest, path in old.originals.items() if digest not in new.originals}
+    return [str(path) for digest, path in leaving.items() if not path.is_file() or quick_digest(path) != digest]
+
+
+def _refuse_to_lose(folder: Path, new: Receipt, images: list[Path]) -> None:
     if not _visible(folder):
         return
-    old = Receipt.read(folder)
+    old, home = Receipt.read(folder), folder.resolve()
     if old is None:
         problem = "is not empty"
-    elif old.dataset not in (None, dataset):
-        problem = f"holds the reviewed labels of {old.dataset}"
+    elif old.dataset and (old.dataset, old.dataset_id) != (new.dataset, new.dataset_id):
+        problem = f"holds the reviewed labels of another dataset, {old.dataset}"
+    elif any(parent.resolve().is_relative_to(home) for parent in {image.parent for image in images}):
+        problem = "holds some of the images that are to be written"
+    elif last := _last_copies(old, new):
+        problem = f"holds {counted(len(last), 'reviewed image')} whose original is gone or changed, such as {last[0]}"
     elif old.digest not in (None, _digest(folder)):
         problem = "has been changed since it was written"
     else:
@@ -65,8 +79,11 @@ def write_label_folder(
     """
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a new folder for --out.")
+    paths = [example.path for labels in splits.values() for example in labels.examples]
+    if receipt.dataset:
+        receipt = receipt.model_copy(update={"originals": {quick_digest(path): str(path) for path in paths}})
     with sole_writer(folder):
-        _refuse_to_lose(folder, receipt.dataset)
+        _refuse_to_lose(folder, receipt, paths)
         staging, named = folder / STAGING_NAME, renamed(splits)
         shutil.rmtree(staging, ignore_errors=True)
         try:

@@ -22,6 +22,10 @@ class Receipt(BaseModel):
     category_ids: tuple[int, ...]
     dataset: str | None = None
     """The FiftyOne dataset, if these are reviewed labels."""
+    dataset_id: str | None = None
+    """A dataset that is made anew after its database was lost has the old name, and none of the work."""
+    originals: dict[str, str] = {}
+    """By its `quick_digest`, where each reviewed image was copied from."""
     corrections: Corrections | None = None
     digest: str | None = None
     """Of the files as they were written. None until all are in place."""
@@ -39,7 +43,7 @@ class Receipt(BaseModel):
             raise UserError(f"{path} is damaged. Delete it; the labels beside it are whole without it.") from None
 
     def write(self, folder: Path) -> None:
-        write_text(folder / RECEIPT_NAME, self.model_dump_json(indent=2))
+        write_text(folder / RECEIPT_NAME, json.dumps(self.model_dump(), indent=2))  # It takes any file name.
 
     def restored(self, labels: LabelSet) -> LabelSet:
         """With the ids and the unused classes that VOC can't state, and without the names that fill YOLO's gaps."""

@@ -22,6 +22,8 @@ Splits = Mapping[str, LabelSet]
 MOST_YOLO_NUMBERS = 1000
 # In XML, in a path on Windows or in a list of images, these would be refused or taken for something else.
 AWKWARD = re.compile(r'^[#.\s]|["\\:\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|\s(?=(-1|0|1)?\.\w+$)')
+# What XML forbids; and space at either end, which readers strip, so that the boxes would come back as another class.
+UNFIT_FOR_VOC = re.compile(r"^\s|\s$|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class FileNames:
@@ -91,10 +93,9 @@ def _voc_file(example: Example, classes: tuple[str, ...]) -> bytes:
     corners[:, :2] = corners[:, :2].clip(max=[example.width - 1, example.height - 1])
     corners[:, 2:] = corners[:, 2:].clip(min=corners[:, :2] + 1)
     for box, label, crowd in zip(corners.tolist(), example.labels, example.crowd, strict=True):
-        try:
-            entry = _element(root, "object", name=classes[label], pose="Unspecified", truncated=0, difficult=int(crowd))
-        except ValueError:
-            raise UserError(f"XML can't hold the class name {classes[label]!r}. Choose another --format.") from None
+        if UNFIT_FOR_VOC.search(name := classes[label]):
+            raise UserError(f"VOC can't hold the class name {name!r}. Choose another --format.")
+        entry = _element(root, "object", name=name, pose="Unspecified", truncated=0, difficult=int(crowd))
         _element(entry, "bndbox", **dict(zip(CORNERS, box, strict=True)))
     return bytes(etree.tostring(root, encoding="utf-8", pretty_print=True))
 

@@ -9,7 +9,7 @@ import fiftyone as fo
 from mtdetr.console import say
 from mtdetr.data.formats.fiftyone_samples import INFO_KEY
 from mtdetr.database import Document
-from mtdetr.review.documents import IS_WORKED_ON, WORKED_ON
+from mtdetr.review.documents import IS_WORKED_ON, SENT, WORKED_ON
 from mtdetr.review.lookup import our_datasets, same_task
 from mtdetr.text import counted
 
@@ -37,7 +37,8 @@ def carry_work(dataset: fo.Dataset) -> None:
         if not same_task(other, dataset.info[INFO_KEY]["classes"]):
             continue
         carried = 0
-        work = list(other._sample_collection.find({"path": {"$ne": None}} | WORKED_ON))
+        # What an annotator has yet to hand in arrives in the dataset that sent it, and a copy made now would hide it.
+        work = list(other._sample_collection.find({"path": {"$ne": None}, "tags": {"$ne": SENT}} | WORKED_ON))
         for theirs, ours in list(_with_namesakes(dataset, work)):
             same = theirs["stamp"] == ours["stamp"] or (ours.get("digest") or "unknown") == theirs.get("digest")
             fields = {

@@ -9,11 +9,12 @@ import fiftyone as fo
 from fiftyone.core.odm.dataset import ActiveFields, SidebarGroupDocument
 
 from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import FORMAT_VERSION, INFO_KEY, LABELS, declared_classes
+from mtdetr.data.formats.fiftyone_samples import FORMAT_VERSION, INFO_KEY, LABELS, REVIEWED, declared_classes
 from mtdetr.data.labels import LabelSet
 from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
-from mtdetr.review.lookup import datasets_of, model_classes
+from mtdetr.review.lookup import datasets_of, model_classes, opened_pools, our_datasets, shares_an_image
+from mtdetr.text import counted, printable
 
 # The App's own choice is a hash of the name, which often gives two classes nearly the same colour.
 CLASS_COLORS = ("#ff3b30", "#00c853", "#2979ff", "#ffab00", "#d500f9", "#00b8d4", "#ff80ab", "#8d6e63", "#aeea00")
@@ -50,7 +51,11 @@ def open_dataset(pool: Pool, classes: Sequence[str] = ()) -> fo.Dataset:
     """`classes` are offered beside the model's. Every step can be repeated, so a kill in between does no harm."""
     if found := datasets_of(pool, classes):
         dataset = found[0]
+        _mention_new_classes(dataset, [*model_classes(pool), *classes])
     else:
+        for other in our_datasets():
+            if shares_an_image(other, pool):
+                say(f"The dataset {other.name} has some of these images, but other classes. Its work stays there.")
         title = re.sub(r"[^A-Za-z0-9]+", "-", _absolute(pool).name).strip("-")[:60] or "pool"
         name = f"{title}-{pool.manifest.id}"
         dataset = fo.load_dataset(name) if fo.dataset_exists(name) else fo.Dataset(name, persistent=True)
@@ -59,6 +64,15 @@ def open_dataset(pool: Pool, classes: Sequence[str] = ()) -> fo.Dataset:
     _offer_classes(dataset, classes)
     _arrange(dataset)
     return dataset
+
+
+def _mention_new_classes(dataset: fo.Dataset, classes: Sequence[str]) -> None:
+    """Only people know whether the images that they have finished show any."""
+    known = declared_classes(dataset, LABELS)
+    new = ", ".join(name for name in dict.fromkeys(classes) if name not in known)
+    if known and new and (marked := dataset._sample_collection.count_documents({"tags": REVIEWED})):
+        images = counted(marked, "reviewed image")
+        say(printable(f"New classes: {new}. Where the {images} so far show any, add boxes, or they are background."))
 
 
 def _add_fields(dataset: fo.Dataset) -> None:
@@ -93,12 +107,11 @@ def _describe(dataset: fo.Dataset, pool: Pool, named: Sequence[str]) -> None:
         own = {name: number for number, name in enumerate(dict.fromkeys(named), 1)}
     # The model's ids are those of the user's label files, so they win.
     known = earlier.with_classes(list(own), list(own.values()))
-    opened = dict.fromkeys([*record.get("earlier_pool_ids", ()), record.get("pool_id")])
     dataset.info[INFO_KEY] = record | {
         "format_version": FORMAT_VERSION,
         "pool": str(_absolute(pool)),
         "pool_id": pool.manifest.id,
-        "earlier_pool_ids": [each for each in opened if each not in (None, pool.manifest.id)],
+        "earlier_pool_ids": [each for each in opened_pools(record) if each != pool.manifest.id],
         "fingerprint": pool.manifest.fingerprint,
         "classes": list(known.classes),
         "category_ids": list(known.category_ids),

@@ -26,14 +26,14 @@ def copy_of(boxes: Document | str) -> Document:
 
 
 STARTING_POINT: Document = {"$ifNull": ["$proposed", "$predictions"]}
-IS_WORKED_ON: Document = {
+IS_EDITED: Document = {
     "$or": [
-        {"$ne": [{"$ifNull": ["$tags", []]}, []]},
         {"$ne": ["$labels", copy_of(STARTING_POINT)]},
         # A box that was tagged in both fields at once.
         {"$gt": [{"$max": "$labels.detections.tags"}, []]},
     ]
 }
+IS_WORKED_ON: Document = {"$or": [{"$ne": [{"$ifNull": ["$tags", []]}, []]}, IS_EDITED]}
 WORKED_ON: Document = {"$expr": IS_WORKED_ON}
 
 

@@ -19,7 +19,7 @@ from mtdetr.database import connected, may_exist
 from mtdetr.errors import UserError
 from mtdetr.locations import Location, Stamp, is_address, located
 from mtdetr.pool.store import Pool, PoolSource, open_filled_pool
-from mtdetr.review.documents import WORKED_ON
+from mtdetr.review.documents import IS_EDITED
 from mtdetr.review.lookup import datasets_of, model_classes, reviewed_samples
 from mtdetr.text import counted
 
@@ -100,7 +100,7 @@ def _predicted(pool: Pool, threshold: float | None) -> tuple[LabelSet, dict[Path
 def write_reviewed(datasets: Sequence["fo.Dataset"], format: str, out: Path) -> Labels:
     home = datasets[0]
     samples = reviewed_samples(datasets)
-    unmarked = home._sample_collection.count_documents({"tags": {"$size": 0}} | WORKED_ON)
+    unmarked = home._sample_collection.count_documents({"tags": {"$ne": REVIEWED}, "$expr": IS_EDITED})
     # In an open image, the App's own tag button tags the boxes.
     edited = f"{counted(unmarked, 'image has', 'images have')} edits or tagged boxes but no {REVIEWED} mark. "
     if not samples:
@@ -110,7 +110,7 @@ def write_reviewed(datasets: Sequence["fo.Dataset"], format: str, out: Path) -> 
     if unmarked:
         say(f"{edited}Only marked images are written.")
     splits, corrections = read_samples(samples, LABELS, declared_classes(home, LABELS))
-    return _write(splits, format, out, dataset=home.name, corrections=corrections)
+    return _write(splits, format, out, dataset=home, corrections=corrections)
 
 
 def _write(
@@ -118,7 +118,7 @@ def _write(
     format: str,
     out: Path,
     *,
-    dataset: str | None = None,
+    dataset: "fo.Dataset | None" = None,
     corrections: Corrections | None = None,
     remote: dict[Path, Location] | None = None,
 ) -> Labels:
@@ -130,7 +130,9 @@ def _write(
     first = next(iter(filled.values()))
     if not first.classes:
         raise UserError("The reviewed images have no boxes and no classes. Name some with `mtdetr review --classes`.")
-    receipt = Receipt(classes=first.classes, category_ids=first.category_ids, dataset=dataset, corrections=corrections)
+    receipt = Receipt(classes=first.classes, category_ids=first.category_ids, corrections=corrections)
+    if dataset is not None:
+        receipt.dataset, receipt.dataset_id = dataset.name, str(dataset._doc.id)
     write_label_folder(filled, out.expanduser(), format, receipt, remote)
     examples = [example for each in filled.values() for example in each.examples]
     skipped = [item for each in splits.values() for item in each.skipped]

@@ -26,13 +26,25 @@ def model_classes(pool: Pool) -> dict[str, int]:
     return {} if is_survey(manifest) else dict(zip(manifest.classes, manifest.category_ids, strict=True))
 
 
+def opened_pools(record: Document) -> list[str]:
+    """The ids of those that a dataset has shown, from what `review` noted in it."""
+    return [each for each in (*record.get("earlier_pool_ids", ()), record.get("pool_id")) if each]
+
+
 def our_datasets() -> list["fo.Dataset"]:
-    """The one that was made last comes first."""
+    """The one that was made last comes first. People's clones are left out for as long as their original is there."""
     import fiftyone as fo
     from fiftyone.core.odm import get_db_conn
 
-    found = get_db_conn().datasets.find({f"info.{INFO_KEY}": {"$exists": True}}, ["name"]).sort("created_at", -1)
-    return [fo.load_dataset(name, reload=True) for name in [document["name"] for document in found]]
+    found = get_db_conn().datasets.find({f"info.{INFO_KEY}": {"$exists": True}}, ["name", f"info.{INFO_KEY}"])
+    names: list[str] = []
+    claimed: set[str] = set()
+    for document in found.sort("created_at"):
+        # A pool only ever opens one dataset, so a later one that names it is a copy.
+        if claimed.isdisjoint(pools := opened_pools(document["info"][INFO_KEY])):
+            names.append(document["name"])
+            claimed.update(pools)
+    return [fo.load_dataset(name, reload=True) for name in reversed(names)]
 
 
 def same_task(dataset: "fo.Dataset", classes: Collection[str]) -> bool:
@@ -41,12 +53,7 @@ def same_task(dataset: "fo.Dataset", classes: Collection[str]) -> bool:
     return theirs.issubset(classes) or theirs.issuperset(classes)
 
 
-def _has_opened(dataset: "fo.Dataset", pool: Pool) -> bool:
-    record = dataset.info[INFO_KEY]
-    return pool.manifest.id in (record.get("pool_id"), *record.get("earlier_pool_ids", ()))
-
-
-def _shares_an_image(dataset: "fo.Dataset", pool: Pool) -> bool:
+def shares_an_image(dataset: "fo.Dataset", pool: Pool) -> bool:
     queries = ({"path": {"$in": batch["path"].to_pylist()}} for batch in pool.batches(["path"]))
     return any(dataset._sample_collection.find_one(query, ["_id"]) for query in queries)
 
@@ -54,10 +61,10 @@ def _shares_an_image(dataset: "fo.Dataset", pool: Pool) -> bool:
 def datasets_of(pool: Pool, named_classes: Sequence[str] = ()) -> list["fo.Dataset"]:
     """The first is the one to open. There are more if the pool joins images that were reviewed apart."""
     datasets = our_datasets()
-    found = [dataset for dataset in datasets if _has_opened(dataset, pool)][:1]
+    found = [dataset for dataset in datasets if pool.manifest.id in opened_pools(dataset.info[INFO_KEY])][:1]
     classes = model_classes(pool) or named_classes or [name for own in found for name in own.info[INFO_KEY]["classes"]]
     others = (dataset for dataset in datasets if dataset not in found and same_task(dataset, classes))
-    found += [dataset for dataset in others if _shares_an_image(dataset, pool)]
+    found += [dataset for dataset in others if shares_an_image(dataset, pool)]
     for dataset in found:
         own_record(dataset)  # refuses a newer format
     return found

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import fiftyone as fo
@@ -34,6 +35,17 @@ def plan_next_batch(dataset: fo.Dataset, budget: int) -> int:
     picks = plan(pool.path, budget=budget, reviewed=lambda pool: taken_paths(datasets_of(pool)))
     show_plan(pool, dataset)
     return len(picks)
+
+
+def _with_related(dataset: fo.Dataset) -> list[fo.Dataset]:
+    """Those that `mtdetr labels --reviewed` reads. The work outlasts its pool, so that may be gone."""
+    from mtdetr.pool.store import open_pool
+    from mtdetr.review.lookup import datasets_of
+
+    with suppress(UserError):
+        if (pool := dataset.info[INFO_KEY].get("pool")) and (found := datasets_of(open_pool(pool)))[:1] == [dataset]:
+            return found
+    return [dataset]
 
 
 class _Ours(Operator):
@@ -135,7 +147,8 @@ class ExportReviewed(_Ours):
         def work() -> str:
             from mtdetr.review.labels import write_reviewed
 
-            written = write_reviewed([context.dataset], context.params["format"], Path(context.params["out"]))
+            datasets = _with_related(context.dataset)
+            written = write_reviewed(datasets, context.params["format"], Path(context.params["out"]))
             left_out = f" Skipped: {tally(written.skipped)}." * bool(written.skipped)
             return f"Wrote {written.path}. {written.corrections}.{left_out}"
 

@@ -76,6 +76,8 @@ def _refusal(request: Request) -> str:
     """Why a request would cost someone their work, or nothing."""
     from fiftyone.server.events import get_state
 
+    if request.url.hostname not in (LOOPBACK, "::1", "localhost"):
+        return "The App answers only as localhost."  # A site whose name leads here would count as the App's own.
     if request.method != "GET" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         return "Requests from other sites are refused."  # Any open page could otherwise run operators.
     is_edit = request.method == "PATCH" and re.fullmatch(r"/dataset/\w+/sample/\w+", request.url.path)

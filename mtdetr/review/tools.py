@@ -11,6 +11,7 @@ from mtdetr.data.formats.fiftyone_samples import LABELS
 from mtdetr.data.formats.turning import around_rotated
 from mtdetr.data.images import Size
 from mtdetr.errors import UserError
+from mtdetr.text import one_line
 
 if TYPE_CHECKING:
     import fiftyone as fo
@@ -41,9 +42,9 @@ class Tool(ABC):
             yield
         except requests.RequestException as error:
             answer = error.response
-            cause = type(error).__name__ if answer is None else f"{answer.status_code} {answer.text[:200]}"
+            cause = type(error).__name__ if answer is None else f"{answer.status_code} {answer.text}"
             raise UserError(
-                f"{self.name} at {url} failed: {' '.join(cause.split())}\nCheck the address and your credentials."
+                f"{self.name} at {url} failed: {one_line(cause)}\nCheck the address and your credentials."
             ) from None
 
     @abstractmethod

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 from mtdetr.data import label_folder
 from mtdetr.data.dataset import read_dataset
@@ -58,6 +59,24 @@ def test_what_is_written_reads_back_whatever_the_images_are_called(write, tmp_pa
         }
 
 
+@pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
+def test_the_boxes_of_a_rotated_photo_stay_upright(tmp_path, format):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = example(tmp_path / "turned.jpg", 2)
+    Image.new("RGB", (40, 80)).save(upright.path, exif=exif)
+    labels = LabelSet(CLASSES, (3, 0, 17), [upright])
+    write_label_folder({"train": labels}, tmp_path / "out", format, Receipt(classes=CLASSES, category_ids=(3, 0, 17)))
+    assert contents(read_dataset(tmp_path / "out").split("train")) == contents(labels)
+
+
+@pytest.mark.parametrize("name", ["cat ", "c\x01t"])
+def test_voc_refuses_a_class_name_that_would_not_come_back(tmp_path, name):
+    labels = LabelSet((name,), (1,), [example(tmp_path / "a.jpg", 1)])
+    with pytest.raises(UserError, match="VOC can't hold"):
+        write_label_folder({"train": labels}, tmp_path / "out", "voc", Receipt(classes=(name,), category_ids=(1,)))
+
+
 def test_the_files_themselves_hold_the_users_ids(write, tmp_path):
     write("coco")
     assert {box["category_id"] for box in json.loads((tmp_path / "out/train.json").read_text())["annotations"]} == {
@@ -77,7 +96,7 @@ def test_a_folder_that_may_hold_someones_work_is_left_alone(write, tmp_path):
     write("yolo", dataset="first")
     assert not any(path.is_symlink() for path in tmp_path.glob("out/images/train/*"))
     for other in (None, "second"):
-        with pytest.raises(UserError, match="holds the reviewed labels of first"):
+        with pytest.raises(UserError, match="holds the reviewed labels of another dataset, first"):
             write(dataset=other)
     (edited := tmp_path / "out/labels/train/1.txt").write_text("3 0.5 0.5 0.1 0.1\n")
     with pytest.raises(UserError, match="has been changed"):
@@ -86,6 +105,24 @@ def test_a_folder_that_may_hold_someones_work_is_left_alone(write, tmp_path):
     with pytest.raises(UserError, match="is not empty"):
         write()
     assert edited.read_text().startswith("3 0.5")
+
+
+@pytest.mark.parametrize("change", ["image", "link"])
+def test_an_edited_image_or_an_added_link_is_a_change(write, tmp_path, change):
+    write(dataset="first")
+    if change == "image":
+        write_image(tmp_path / "out/images/1.jpg", seed=99)
+    else:
+        (tmp_path / "out/more").symlink_to(tmp_path / "images")
+    with pytest.raises(UserError, match="has been changed"):
+        write(dataset="first")
+
+
+def test_a_folder_is_not_written_from_its_own_images(write, tmp_path):
+    write()
+    again = {"train": read_dataset(tmp_path / "out").split("train")}
+    with pytest.raises(UserError, match="holds some of the images"):
+        write_label_folder(again, tmp_path / "out", "coco", Receipt(classes=CLASSES, category_ids=(3, 0, 17)))
 
 
 def test_a_kill_leaves_the_old_labels_or_a_folder_that_says_it_is_unfinished(write, tmp_path, monkeypatch):

@@ -54,8 +54,9 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
             query = json.dumps({"query": "{ doNotTrack estimatedDatasetCount }"}).encode()
             answer = fetch(Request(urljoin(url, "/graphql"), query, {"Content-Type": "application/json"}))
             assert json.load(answer)["data"] == {"doNotTrack": True, "estimatedDatasetCount": 1}
-            with pytest.raises(HTTPError, match="403"):
-                fetch(Request(urljoin(url, "/graphql"), query, {"Sec-Fetch-Site": "cross-site"}))
+            for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Host": "elsewhere.invalid"}):
+                with pytest.raises(HTTPError, match="403"):
+                    fetch(Request(urljoin(url, "/graphql"), query, headers))
 
             run.send_signal(signal.SIGINT)
             # The pipes close only when the App's and the database's keepers have ended too.

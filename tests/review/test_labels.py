@@ -12,7 +12,7 @@ from mtdetr.s3 import S3Path
 from mtdetr.settings import build_config
 from mtdetr.training.selection import select_data
 from mtdetr_cli.main import main
-from tests.pool.pools import made_up_row, write_pool
+from tests.pool.pools import made_up_row, write_image, write_pool
 from tests.review.rounds import CORRECTED, boxes_by_name, correct
 from tests.tiny import TINY_TRAINING
 
@@ -58,6 +58,32 @@ def test_only_marked_images_come_home_in_every_format(corrected, pool, tmp_path,
         assert (read.classes, read.splits["train"].category_ids) == (("cat", "$dog <b>", "bird"), (7, 90, 91))
         assert read.corrections == done.corrections == Corrections(3, 2, 1, 1, 1, 2)
     assert "1 image has edits or tagged boxes but no reviewed mark" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("loss", [Path.unlink, lambda path: write_image(path, seed=9)])
+def test_writing_again_drops_an_unmarked_image_but_never_a_last_copy(corrected, pool, images, tmp_path, loss):
+    mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    corrected.match({"path": str(images[1])}).untag_samples("reviewed")
+    assert mtdetr.labels(pool, out=tmp_path / "out", reviewed=True).images == 2
+    loss(images[0])
+    with pytest.raises(UserError, match=r"1 reviewed image whose original is gone or changed, such as .*00\.png"):
+        mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    assert list(boxes_by_name(mtdetr.read_dataset(tmp_path / "out").split("train"))) == ["00.png", "02.png"]
+
+
+def test_written_labels_outlive_their_database(corrected, load, pool, tmp_path):
+    mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    corrected.delete()
+    load(pool)[0].limit(1).tag_samples("reviewed")
+    with pytest.raises(UserError, match="another dataset"):
+        mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    assert boxes_by_name(mtdetr.read_dataset(tmp_path / "out").split("train")) == CORRECTED
+
+
+def test_an_edited_image_with_another_tag_is_counted_as_unmarked(corrected, pool, tmp_path, capfd):
+    corrected.tag_samples("night")
+    mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    assert "1 image has edits" in capfd.readouterr().err
 
 
 def test_tagging_boxes_is_not_marking_an_image(load, pool, tmp_path):

@@ -61,13 +61,43 @@ def test_a_smaller_pool_hides_the_other_images_and_keeps_their_work(fo, load, po
     assert truth(dataset) == (CORRECTED, REPORT)
 
 
-def test_a_model_of_other_classes_gets_a_dataset_of_its_own(fo, load, pool, images, tmp_path):
+def test_a_model_of_other_classes_gets_a_dataset_of_its_own(fo, load, pool, images, tmp_path, capsys):
     dataset, _ = load(pool)
     correct(fo, dataset, images)
     faces = retrained_pool(tmp_path / "faces", images, classes=("cat", "face"))
     assert reviewed_paths(open_pool(faces)) == set()
     assert load(faces)[0].count_sample_tags() == {}
     assert lefts(dataset, "predictions") == [[20, 8]] * 5
+    assert f"{dataset.name} has some of these images, but other classes" in capsys.readouterr().err
+    load(pool, ["cat", "fox"])
+    assert "New classes: fox. Where the 3 reviewed images" in capsys.readouterr().err
+
+
+def test_a_clone_is_a_backup_that_counts_only_once_its_original_is_gone(fo, load, pool, images, tmp_path):
+    dataset, _ = load(pool)
+    dataset.limit(1).tag_samples("reviewed")
+    backup = dataset.clone("backup", persistent=True)
+    correct(fo, dataset, images)
+    written = mtdetr.read_dataset(mtdetr.labels(pool, out=tmp_path / "out", reviewed=True))
+    assert boxes_by_name(written.split("train")) == CORRECTED
+    assert load(retrained_pool(tmp_path / "second", images))[0] is dataset
+    dataset.delete()
+    assert load(pool)[0] is backup
+
+
+def test_work_that_comes_home_to_another_dataset_is_exported_by_the_button_too(fo, load, images, tmp_path):
+    from mtdetr.review.labels import write_reviewed
+    from mtdetr.review.operators import _with_related
+
+    sender, _ = load(write_pool(tmp_path / "first", [made_up_row(images[0])]))
+    sender.tag_samples("sent")
+    load(write_pool(tmp_path / "second", [made_up_row(images[1])]))
+    dataset, _ = load(both := retrained_pool(tmp_path / "both", images))
+    sender.set_values("tags", [["reviewed"]])
+    assert mtdetr.labels(both, out=tmp_path / "out", reviewed=True).images == 1
+    assert write_reviewed(_with_related(dataset), "coco", tmp_path / "out").images == 1
+    shutil.rmtree(both)
+    assert _with_related(dataset) == [dataset]
 
 
 def test_a_pool_of_images_that_were_reviewed_apart_has_the_work_of_both(fo, load, images, tmp_path):
