@@ -4,7 +4,7 @@ oneDNN does that on a CPU, and cuDNN and cuBLAS on a GPU. Each layer keeps the d
 layer that it replaces, and can't be trained.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class FusedConvolution(nn.Module):
         operands = _channels_last(maps.to(dtype)), layer.weight, layer.bias
         residual = None if residual is None else _channels_last(residual.to(dtype))
         if not (maps.is_cpu and dtype == torch.float32 and ONEDNN_FUSES):
-            convolve = _convolution_relu if self.suits_cudnn else _in_separate_steps
+            convolve: Callable[..., Tensor] = _convolution_relu if self.suits_cudnn else _in_separate_steps
             return convolve(*operands, residual, layer.stride, layer.padding, layer.dilation, layer.groups)
         # The weights are not packed in advance: their best layout depends on the image's size, and from one packed
         # layout to another oneDNN copies several times slower than it convolves.

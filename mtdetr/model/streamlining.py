@@ -31,8 +31,8 @@ def streamline(detector: Detector, device: torch.device, dtype: torch.dtype) -> 
             part.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         elif isinstance(part, EncoderLayer):
             _replace(part, expand=FusedLinear(part.expand), activation=nn.Identity())
-        elif _is_plain_mlp(part):
-            _replace(part, fc1=FusedLinear(part.get_submodule("fc1"), gelu=True), act=nn.Identity())
+        elif _is_plain_mlp(part) and isinstance(part.fc1, nn.Linear):
+            _replace(part, fc1=FusedLinear(part.fc1, gelu=True), act=nn.Identity())
     detector.encoder = nn.ModuleList(_LeanEncoderLayer(layer, dtype) for layer in detector.encoder)
     detector.tables = {}
     return detector.eval()
