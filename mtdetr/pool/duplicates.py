@@ -20,7 +20,7 @@ from mtdetr.pool.store import Pool
 
 SHARE_OF_TYPICAL = 0.25
 RADIUS_LIMITS = 0.005, 0.03
-"""Saving or resizing an image moves it by about the first. Different photos were never as close as the second."""
+"""Saving or resizing an image moves it by about the first. Different photos are seldom as close as the second."""
 PAIRS = 4096
 COMPARED = 32
 DECODED_SIDE = 256
