@@ -15,6 +15,7 @@ from mtdetr.errors import UserError
 from mtdetr.locations import Location, is_address, locate
 from mtdetr.pool.candidates import Candidates, Summaries, read_candidates
 from mtdetr.pool.choosing import Knowledge, choose
+from mtdetr.pool.duplicates import RADIUS_LIMITS, nearest
 from mtdetr.pool.known import AnyPath, History, named_images, run_of, summaries_of
 from mtdetr.pool.manifest import MANIFEST_NAME
 from mtdetr.pool.plans import LIST_NAME, Pick, store_plan, write_list
@@ -140,7 +141,10 @@ def _knowledge(known: Summaries, excluded: set[str], history: History, pool: Poo
     manifest = pool.manifest
     untrained = excluded.difference(history.labelled, history.validation)
     # For images that the model has not been trained on yet, its detections stand in for their labels.
-    images_with = history.images_with(len(manifest.classes)) + (among(untrained).scores >= manifest.thresholds).sum(0)
+    fresh = among(untrained)
+    # `labels --reviewed` copies images, so the run may know one under another path.
+    fresh = fresh[nearest(fresh.embeddings, among(history.labelled).embeddings)[1] > min(RADIUS_LIMITS)]
+    images_with = history.images_with(len(manifest.classes)) + (fresh.scores >= manifest.thresholds).sum(0)
     ap = np.array([history.ap.get(name) for name in manifest.classes], np.float32)
     labelled = among(untrained.union(history.labelled))
     return Knowledge(labelled, among(history.validation), images_with.astype(np.float32), ap)

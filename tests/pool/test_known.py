@@ -94,3 +94,12 @@ def test_validation_images_cover_nothing_and_scale_the_estimate_of_boxes(tmp_pat
     history = History({}, {each.path: [0, 0] for each in validation})
     [pick] = planned(tmp_path, many + validation + rows("some", around(second, 15, 0.15), cat=0.2), history, 1)
     assert (kinds([pick]), pick.boxes) == (["many"], 6)
+
+
+def test_a_reviewed_image_whose_copy_was_trained_on_counts_once(tmp_path):
+    vectors = scattered(3)
+    reviewed, trained = rows("reviewed", vectors, dog=0.9), rows("copy", vectors[:2], dog=0.9)
+    pool = open_pool(write_pool(tmp_path, reviewed + trained + rows("new", scattered(2, 1))))
+    excluded, history = {each.path for each in reviewed}, History({each.path: [1] for each in trained})
+    _, known = read_candidates(pool, 1, {*excluded, *history.labelled})
+    assert planning._knowledge(known, excluded, history, pool).images_with.tolist() == [0, 3]
