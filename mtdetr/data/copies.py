@@ -18,8 +18,12 @@ def thumbnail(image: Image.Image) -> NDArray[np.int16]:
     return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.int16).ravel()
 
 
+def read_to_compare(source: ImageSource) -> Image.Image:
+    return read_reduced(source, lambda width, height: (DECODED_SIDE, DECODED_SIDE))[0]
+
+
 def read_thumbnail(source: ImageSource) -> NDArray[np.int16]:
-    return thumbnail(read_reduced(source, lambda width, height: (DECODED_SIDE, DECODED_SIDE))[0])
+    return thumbnail(read_to_compare(source))
 
 
 class Lookalikes:

@@ -6,12 +6,10 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mtdetr.data.copies import Lookalikes, thumbnail
-from mtdetr.data.images import read_reduced
+from mtdetr.data.copies import Lookalikes, read_thumbnail, read_to_compare
 from mtdetr.errors import ImageError
 from mtdetr.locations import located
 from mtdetr.model.result import Floats
@@ -23,7 +21,6 @@ RADIUS_LIMITS = 0.005, 0.03
 """Saving or resizing an image moves it by about the first. Different photos are seldom as close as the second."""
 PAIRS = 4096
 COMPARED = 32
-DECODED_SIDE = 256
 SKETCH_FEATURES = 128
 LEAF_ROWS = 512
 TREES = 6
@@ -65,7 +62,7 @@ class Copies:
 
     def __init__(self, paths: list[str], vectors: Floats, radius: float) -> None:
         self._paths, self._vectors, self._radius = paths, list(vectors), radius
-        self._thumbnail = cache(lambda path: thumbnail(_picture(path)))
+        self._thumbnail = cache(lambda path: read_thumbnail(located(path)))
 
     def add(self, path: str, vector: Floats) -> None:
         self._paths.append(path)
@@ -77,13 +74,9 @@ class Copies:
         closest = np.argsort(distances, kind="stable")[:COMPARED]
         try:
             near = [self._paths[index] for index in closest if distances[index] <= self._radius]
-            return not distances.all() or _picture(path) in Lookalikes(map(self._thumbnail, near))
+            return not distances.all() or read_to_compare(located(path)) in Lookalikes(map(self._thumbnail, near))
         except ImageError:
             return True
-
-
-def _picture(path: str) -> Image.Image:
-    return read_reduced(located(path), lambda width, height: (DECODED_SIDE, DECODED_SIDE))[0]
 
 
 def duplicate_groups(pool: Pool) -> list[list[str]]:

@@ -8,17 +8,14 @@ from pathlib import Path
 from PIL import Image
 
 from mtdetr.console import progress, say
-from mtdetr.data.copies import Lookalikes, thumbnail
+from mtdetr.data.copies import Lookalikes, read_to_compare, thumbnail
 from mtdetr.data.corrections import Corrections
 from mtdetr.data.dataset import UNNAMED, read_dataset
 from mtdetr.data.identity import originals
-from mtdetr.data.images import read_reduced
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import ImageError, UserError
 from mtdetr.text import counted
-
-DETAIL_TO_COMPARE = 256, 256
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def joined(first: LabelSet, later: Sequence[LabelSet]) -> LabelSet:
 
 def _picture(path: Path) -> Image.Image | None:
     with suppress(ImageError):  # Training and evaluation name it.
-        return read_reduced(path, lambda *_: DETAIL_TO_COMPARE)[0]
+        return read_to_compare(path)
     return None
 
 
