@@ -33,9 +33,6 @@ class Targets(NamedTuple):
     def to(self, device: torch.device) -> "Targets":
         return Targets(*(sent(tensor, device) for tensor in self))
 
-    def rows(self, part: slice) -> "Targets":
-        return Targets(*(tensor[part] for tensor in self))
-
     def take(self, index: Tensor) -> "Targets":
         """The targets at `index` [B, N] of each image."""
         images = torch.arange(len(index), device=index.device)[:, None]

@@ -1,14 +1,22 @@
 """A pass of a network as one launch, in place of hundreds that each need the interpreter's lock."""
 
 from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mtdetr.data.nvjpeg import DECODING
-from mtdetr.runtimes.torch_runtime import Outputs
 
-Network = Callable[[Tensor], Outputs]
+Returned = TypeVar("Returned")
+
+
+class Recording(NamedTuple, Generic[Returned]):
+    first: Returned
+    """What the function gave for the examples."""
+    replay: Callable[..., Returned]
+    """For arguments that differ from the examples only in what their tensors hold."""
 
 
 class Recorder:
@@ -20,26 +28,29 @@ class Recorder:
         # Dropping one frees the cuBLAS workspace that the others use too (pytorch/pytorch#193402).
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def record(self, network: Network, example: Tensor) -> Network:
-        """For inputs of the example's shape. A CPU has nothing to record."""
+    def record(self, function: Callable[..., Returned], *examples: Any) -> Recording[Returned]:
+        """The GPU does the work of one call. Tensors may be nested in tuples and lists. A CPU has nothing to record."""
         if self._stream is None:
-            return network
-        with torch.inference_mode(False):  # or only a caller in that mode could write to it
-            batch = example.clone()
+            return Recording(function(*examples), function)
+        with torch.inference_mode(False):  # or only a caller in that mode could write to them
+            inputs = tree_map_only(Tensor, Tensor.clone, examples)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         self._stream.wait_stream(torch.cuda.current_stream())
         # Around the recording as well, because one that fails leaves its stream as the thread's current one.
         with torch.cuda.stream(self._stream):
             try:
-                network(batch)  # Compiling, and each library's set-up for this thread and stream, can't be recorded.
+                # Compiling, and each library's set-up for this thread and stream, can't be recorded.
+                first = function(*inputs)
             finally:
                 self._stream.synchronize()
             with DECODING, torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-                outputs = network(batch)
+                outputs = function(*inputs)
 
-        def replay(images: Tensor) -> Outputs:
-            batch.copy_(images)
+        def replay(*arguments: Any) -> Returned:
+            for kept, given in zip(tree_leaves(inputs), tree_leaves(arguments), strict=True):
+                if isinstance(kept, Tensor):
+                    kept.copy_(given)
             graph.replay()
             return outputs
 
-        return replay
+        return Recording(first, replay)

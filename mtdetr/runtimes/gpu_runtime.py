@@ -13,10 +13,10 @@ from torch import Tensor
 from mtdetr.console import say
 from mtdetr.devices import own_stream, sent
 from mtdetr.model.detector import Detector
-from mtdetr.runtimes.cuda_graphs import Network, Recorder
+from mtdetr.runtimes.cuda_graphs import Recorder
 from mtdetr.runtimes.parity import TOLERANCES, MismatchError, difference
 from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
-from mtdetr.runtimes.torch_runtime import Outputs
+from mtdetr.runtimes.torch_runtime import Network, Outputs
 from mtdetr.text import first_line
 
 PASSES_BEFORE_RECORDING, PASSES_BEFORE_COMPILING = 3, 8
@@ -82,7 +82,7 @@ class GpuRuntime(StreamlinedRuntime):
         if shape.replay is None:
             has_room = sum(other.replay is not None for other in self._shapes.values()) < MAX_RECORDED_SHAPES
             if self._may_record and has_room and shape.passes >= PASSES_BEFORE_RECORDING:
-                shape.replay = _attempt("CUDA graphs", lambda: self._recorder.record(self._forward, images))
+                shape.replay = _attempt("CUDA graphs", lambda: self._recorder.record(self._forward, images).replay)
                 if shape.replay is None:  # Plain passes may need the memory that the recordings hold.
                     self._may_record, self._recorder = False, Recorder(self._place)
                     self._shapes.clear()
@@ -100,7 +100,7 @@ class GpuRuntime(StreamlinedRuntime):
     def _compile(self, images: Tensor) -> Network:
         network = torch.compile(self._network, fullgraph=True, dynamic=False)
         with torch._dynamo.config.patch(recompile_limit=MAX_RECORDED_SHAPES):
-            replay = self._recorder.record(lambda batch: self._forward(batch, network), images)
+            replay = self._recorder.record(lambda batch: self._forward(batch, network), images).replay
         found, expected = ([output.cpu().split(1) for output in way(images)] for way in (replay, self._forward))
         # A near tie can move one image's queries, and a fault moves every image's.
         pairs = zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True)

@@ -10,6 +10,7 @@ from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Inference
 
 Outputs = tuple[Tensor, Tensor, Tensor]
+Network = Callable[[Tensor], Outputs]
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
@@ -42,7 +43,7 @@ class TorchRuntime:
         boxes, probs, embedding = self._forward(images.to(self.device))
         return boxes.cpu(), probs.cpu(), embedding.cpu()
 
-    def _forward(self, images: Tensor, network: Callable[[Tensor], Outputs] | None = None) -> Outputs:
+    def _forward(self, images: Tensor, network: Network | None = None) -> Outputs:
         with torch.no_grad(), autocast(self.device, self._dtype):
             boxes, probs, embedding = (self._network if network is None else network)(images)
         return boxes.float(), probs.float(), embedding.float()

@@ -36,12 +36,14 @@ class Compiler:
     def __init__(self, quiet: bool) -> None:
         self.active, self._failed, self._quiet = False, False, quiet
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """Returns whether this call has started it."""
         if self.active or self._failed:
-            return
+            return False
         self.active = True
         if not self._quiet:
             say("Compiling the training step, which takes a few minutes in each stage. --set compile=off skips this.")
+        return True
 
     def abandon(self, error: Exception) -> None:
         self.active, self._failed = False, True

@@ -3,8 +3,9 @@
 Nothing here reads a number from a GPU, so the host queues one step while the GPU is still working on the last.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from mtdetr.training.hints import Hints, draw_hints
 from mtdetr.training.losses import hint_loss, supervised_loss, unsupervised_loss
 from mtdetr.training.memory import economise
 from mtdetr.training.optimizer import create_optimizer
-from mtdetr.training.passes import Passes
+from mtdetr.training.passes import Passes, Shown
 from mtdetr.training.teacher import pseudo_labels, update_teacher, without_background
 from mtdetr.training.team import Team
 
@@ -39,20 +40,38 @@ class Step(NamedTuple):
     seed: int
 
 
-class Branch(NamedTuple):
-    """One term of Eq. 1."""
+class Lesson(NamedTuple):
+    """What goes with each image."""
 
-    images: Images
     targets: Targets
     hints: Hints | None
+    gains: Tensor | None = None
+    """[B, channels]: dropout on the backbone's features."""
+
+
+class Term(NamedTuple):
+    """Of Eq. 1."""
+
     loss: Loss
     weight: float
     divisors: Tensor
     """[2]: what the loss and the hints' loss are divided by, over all processes."""
-    gains: Tensor | None = None
-    """[B, channels]: dropout on the backbone's features."""
-    class_moments: Tensor | None = None
-    """Where to add up the features of the targets' classes."""
+    moves_class_means: bool = False
+
+
+class Branch(NamedTuple):
+    images: Images
+    lesson: Lesson
+    term: Term
+
+
+class Learnt(NamedTuple):
+    loss: Tensor
+    class_moments: Tensor | None
+
+    def plus(self, other: "Learnt") -> "Learnt":
+        mine, theirs = self.class_moments, other.class_moments
+        return Learnt(self.loss + other.loss, None if mine is None or theirs is None else mine + theirs)
 
 
 def _branch_loss(
@@ -116,20 +135,20 @@ class Learner:
         Once a step is `compiled`, so are all that follow.
         """
         if compiled:
-            self.compiler.start()
+            self.passes.start_compiling()
         config, team = self.config, self.team
         noise = torch.Generator().manual_seed(step.seed)
         branches = [self._labelled_branch(step.labelled, noise)]
         figures = {}
         if step.unlabelled is not None:
             branches.append(self._unlabelled_branch(step.unlabelled, noise))
-            figures["pseudo_objects"] = branches[1].targets.objects().sum() / config.schedule.unlabeled_batch
-        losses = self.passes.persevering(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
-        figures |= zip(("supervised_loss", "unlabeled_loss"), losses, strict=False)
+            figures["pseudo_objects"] = branches[1].lesson.targets.objects().sum() / config.schedule.unlabeled_batch
+        learnt = self.passes.persevering(lambda: self._backward(branches, step.seed + team.rank), branches[-1].images)
+        figures |= zip(("supervised_loss", "unlabeled_loss"), (loss for loss, _ in learnt), strict=False)
         totals = team.total(torch.stack(list(figures.values())))
         team.total(self._gradient)
-        if branches[0].class_moments is not None:
-            self.class_means.add(team.total(branches[0].class_moments))
+        if learnt[0].class_moments is not None:
+            self.class_means.add(team.total(learnt[0].class_moments))
         norm = self._descend(learning_rate)
         update_teacher(list(self.teacher_weights.values()), list(self.student_weights.values()), keep_rate)
         return Figures([*figures, "gradient_norm"], torch.cat([totals, norm[None]]))
@@ -150,8 +169,8 @@ class Learner:
         targets = (batch.targets.padded(TARGET_STEP) if self.fixed_shapes else batch.targets).to(self.device)
         hints = self._hints(batch.images, targets, noise)
         divisors = self._divisors(targets.present, hints, 1)
-        moments = torch.zeros_like(self.class_means.moments) if self.config.teacher.class_means else None
-        return Branch(batch.images, targets, hints, supervised_loss, 1, divisors, class_moments=moments)
+        term = Term(supervised_loss, 1, divisors, moves_class_means=self.config.teacher.class_means > 0)
+        return Branch(batch.images, Lesson(targets, hints), term)
 
     def _unlabelled_branch(self, batch: UnlabelledBatch, noise: torch.Generator) -> Branch:
         config = self.config
@@ -164,18 +183,19 @@ class Learner:
         divisors = self._divisors(targets.present if raw else targets.objects(), hints, batch.strong.draw.size)
         hidden, channels = config.views.hidden_features, sum(self.student.backbone.channels)
         gains = (self._noise(batch.strong, noise, channels) >= hidden) / (1 - hidden) if hidden else None
-        loss = unsupervised_loss if raw else supervised_loss
-        return Branch(batch.strong, targets, hints, loss, config.loss.unlabeled, divisors, gains)
+        term = Term(unsupervised_loss if raw else supervised_loss, config.loss.unlabeled, divisors)
+        return Branch(batch.strong, Lesson(targets, hints, gains), term)
 
     @torch.no_grad()
     def _teacher_answer(self, images: Images) -> Predictions:
-        answers = []
-        for _, output, features_in in self.passes.run(self.teacher, images):
-            logits, boxes = output.answer
-            if weight := self.config.teacher.class_means:
-                logits = self.class_means.corrected(logits, features_in(boxes), weight)
-            answers.append((logits, boxes))
-        return Predictions(*map(torch.cat, zip(*answers, strict=True)))
+        logits, boxes, features = map(torch.cat, zip(*self.passes.each(self._teacher_pass, images), strict=True))
+        weight = self.config.teacher.class_means
+        return Predictions(self.class_means.corrected(logits, features, weight) if weight else logits, boxes)
+
+    def _teacher_pass(self, shown: Shown, _: None) -> tuple[Tensor, Tensor, Tensor]:
+        output, features_in = self.passes.detect(self.teacher, shown)
+        logits, boxes = output.answer
+        return logits, boxes, features_in(boxes) if self.config.teacher.class_means else boxes[..., :0]
 
     def _hints(self, images: Images, targets: Targets, noise: torch.Generator) -> Hints | None:
         count = self.config.loss.hints if self.config.model.token_queries else 0
@@ -190,21 +210,18 @@ class Learner:
         count, hint_count = self.team.total(torch.stack([counted.sum(), hinted.sum()]))
         return torch.stack([count.clamp(min=least), hint_count.clamp(min=1)])
 
-    def _backward(self, branches: list[Branch], seed: int) -> list[Tensor]:
-        """Eq. 1, with each branch divided by its number of targets. Returns the loss of each."""
+    def _backward(self, branches: list[Branch], seed: int) -> list[Learnt]:
+        """Eq. 1, with each branch divided by its number of targets."""
         self._gradient.zero_()
         torch.manual_seed(seed)
-        return [torch.stack(list(self._learn(branch))).sum() for branch in branches]
+        return [reduce(Learnt.plus, self.passes.each(self._student_pass, *branch)) for branch in branches]
 
-    def _learn(self, branch: Branch) -> Iterator[Tensor]:
-        weights, hints = self.config.loss, branch.hints
-        if branch.class_moments is not None:
-            branch.class_moments.zero_()  # an earlier try may have got part of the way
-        passes = self.passes.run(self.student, branch.images, hints.boxes if hints else None, branch.gains)
-        for part, output, features_in in passes:
-            targets, hinted = branch.targets.rows(part), hints.targets.rows(part) if hints else None
-            if branch.class_moments is not None:
-                branch.class_moments.add_(class_moments(features_in(targets.boxes), targets))
-            value = self.compiler.run(_branch_loss, branch.loss, output, targets, hinted, branch.divisors, weights)
-            self.scaler.scale(branch.weight * value).backward()
-            yield branch.weight * value.detach()
+    def _student_pass(self, shown: Shown, lesson: Lesson, term: Term) -> Learnt:
+        """Adds to the gradient."""
+        targets, hints, gains = lesson
+        output, features_in = self.passes.detect(self.student, shown, hints.boxes if hints else None, gains)
+        moments = class_moments(features_in(targets.boxes), targets) if term.moves_class_means else None
+        hinted = hints.targets if hints else None
+        value = self.compiler.run(_branch_loss, term.loss, output, targets, hinted, term.divisors, self.config.loss)
+        self.scaler.scale(term.weight * value).backward()
+        return Learnt(term.weight * value.detach(), moments)

@@ -1,4 +1,4 @@
-"""Takes a batch through a detector, in as many passes as memory demands, compiled or not."""
+"""Takes a batch through a detector, in as many passes as memory demands, compiled, replayed or neither."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,69 +8,94 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mtdetr.config import Config
 from mtdetr.console import say
 from mtdetr.data.batches import Images
 from mtdetr.devices import autocast
 from mtdetr.model.detector import Detector, Output
+from mtdetr.text import first_line
 from mtdetr.training.class_means import box_features
 from mtdetr.training.compiling import Compiler
+from mtdetr.training.replays import Replays
 from mtdetr.training.team import StepError
 
 Done = TypeVar("Done")
+Nested = TypeVar("Nested")
 
 CPU_MEMORY = 8 << 30
 BYTES_PER_PIXEL = 3000
 """The most that the paper's model needs to train in 16 bits. It is only the first guess at how many images fit."""
 
 
-class Pass(NamedTuple):
-    """The part of a batch that fits in memory, after the detector."""
+class Shown(NamedTuple):
+    """What a detector is given: pixels, or the maps that its frozen backbone has made of them."""
 
-    part: slice
+    pixels: Tensor | None
+    maps: list[Tensor] | None
+    mask: Tensor | None
+
+
+class Pass(NamedTuple):
     output: Output
     features_in: Callable[[Tensor], Tensor]
     """The backbone's last features in each of some boxes."""
 
 
-def _rows(tensor: Tensor | None, part: slice) -> Tensor | None:
-    return None if tensor is None else tensor[part]
+def _rows(nested: Nested, part: slice) -> Nested:
+    return tree_map_only(Tensor, lambda tensor: tensor[part], nested)
 
 
 class Passes:
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, compiler: Compiler) -> None:
         self.device, self.dtype, self.compiler = device, dtype, compiler
         self._sizes_vary = config.image.max_size is not None and config.views.smallest < 1
+        # Only square images always have one size. An encoder keeps a GPU busy as it is.
+        light = config.image.max_size is None and not config.model.encoder_layers
+        self.replays = Replays(device, active=light and device.type == "cuda")
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_MEMORY
         self.images_per_pass = max(1, 2 * memory // (dtype.itemsize * BYTES_PER_PIXEL * config.image.most_pixels))
 
     @torch.no_grad()
     def encoded(self, detector: Detector, images: Images) -> Images:
         """With the frozen backbone's features, in half the memory."""
-        pixels, mask = images.shown(self.device), images.mask(self.device)
+        whole = images.shown(self.device), images.mask(self.device)
 
         def encode() -> list[Tensor]:
             with autocast(self.device, self.dtype):
-                parts = [detector.features(pixels[part], _rows(mask, part)) for part in self._parts(images)]
+                parts = [detector.features(*_rows(whole, part)) for part in self._parts(images)]
             return [torch.cat(level).bfloat16() for level in zip(*parts, strict=True)]
 
         return replace(images, source=self.persevering(encode, images))
 
-    def run(
-        self, detector: Detector, images: Images, hints: Tensor | None = None, gains: Tensor | None = None
-    ) -> Iterator[Pass]:
-        inputs, whole_mask = images.maps or [images.shown(self.device)], images.mask(self.device)
+    def each(
+        self, work: Callable[..., Done], images: Images, beside: object = None, *constants: object
+    ) -> Iterator[Done]:
+        """`work(shown, beside, *constants)` for each part of the batch. `beside` has a row for each image."""
+        shown = Shown(None if images.maps else images.shown(self.device), images.maps, images.mask(self.device))
         for part in self._parts(images):
-            tensors, mask = [tensor[part].float() for tensor in inputs], _rows(whole_mask, part)
-            with autocast(self.device, self.dtype):
-                maps = tensors if images.maps else self._features(detector, tensors[0], mask)
-                if gains is not None:
-                    split = gains[part, :, None, None].split(detector.backbone.channels, 1)
-                    maps = [features * gain for features, gain in zip(maps, split, strict=True)]
-                self._allow_for_scaling([*maps, mask])
-                output = self.compiler.run(Detector.detect, detector, maps, mask, _rows(hints, part))
-            yield Pass(part, output, partial(box_features, maps[-1], mask=mask))
+            yield self.replays.run(work, *_rows((shown, beside), part), *constants)
+
+    def detect(
+        self, detector: Detector, shown: Shown, hints: Tensor | None = None, gains: Tensor | None = None
+    ) -> Pass:
+        pixels, maps, mask = shown
+        with autocast(self.device, self.dtype):
+            if pixels is None:
+                maps = [features.float() for features in maps or ()]
+            else:
+                maps = self._features(detector, pixels.float(), mask)
+            if gains is not None:
+                split = gains[:, :, None, None].split(detector.backbone.channels, 1)
+                maps = [features * gain for features, gain in zip(maps, split, strict=True)]
+            self._allow_for_scaling([*maps, mask])
+            output = self.compiler.run(Detector.detect, detector, maps, mask, hints)
+        return Pass(output, partial(box_features, maps[-1], mask=mask))
+
+    def start_compiling(self) -> None:
+        if self.compiler.start():
+            self.replays.forget()
 
     def _features(self, detector: Detector, pixels: Tensor, mask: Tensor | None) -> list[Tensor]:
         if pixels.is_cuda:  # cuDNN's fast layout, which each convolution then passes on to the next
@@ -89,16 +114,21 @@ class Passes:
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def persevering(self, work: Callable[[], Done], images: Images) -> Done:
-        """Tries `work` again in smaller passes after running out of memory, or uncompiled after any other error."""
+        """After an error, tries `work` again without CUDA graphs, and then in smaller passes or uncompiled."""
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.images_per_pass == 1:
-                    raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
-                self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
-                say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")
             except Exception as error:  # the compiler raises its own errors, Triton's and the C compiler's
-                if not self.compiler.active:
+                out_of_memory = isinstance(error, torch.OutOfMemoryError)
+                if self.replays.in_use:
+                    self.replays.abandon()
+                    say(f"Going on without CUDA graphs. {first_line(error)}")
+                elif out_of_memory and self.images_per_pass > 1:
+                    self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
+                    say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")
+                elif out_of_memory:
+                    raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
+                elif self.compiler.active:
+                    self.compiler.abandon(error)
+                else:
                     raise
-                self.compiler.abandon(error)

@@ -57,5 +57,5 @@ def test_a_failed_recording_gives_the_thread_its_stream_back(recorder):
 
 def test_what_is_recorded_in_inference_mode_replays_outside_it(recorder):
     with torch.inference_mode():
-        replay = recorder.record(lambda batch: batch, torch.ones(1))
+        replay = recorder.record(lambda batch: batch, torch.ones(1)).replay
     assert replay(torch.full((1,), 2.0)).item() == 2

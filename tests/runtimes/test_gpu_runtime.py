@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mtdetr.runtimes import gpu_runtime
+from mtdetr.runtimes.cuda_graphs import Recording
 from mtdetr.runtimes.gpu_runtime import PASSES_BEFORE_COMPILING, PASSES_BEFORE_RECORDING, GpuRuntime
 from mtdetr.runtimes.parity import TOLERANCES, compare, difference
 from mtdetr.runtimes.torch_runtime import TorchRuntime
@@ -56,7 +57,7 @@ def test_a_job_goes_on_without_any_recording_once_one_fails(monkeypatch, capsys)
     def record(recorder, network, example):
         if len(example) > 1:
             raise torch.OutOfMemoryError("no room")
-        return lambda images: replays.append(images) or network(images)
+        return Recording(network(example), lambda images: replays.append(images) or network(images))
 
     monkeypatch.setattr(gpu_runtime.Recorder, "record", record)
     runtime, one, two = GpuRuntime(tiny_detector("plain"), CPU), batch(1, 32, 32), batch(2, 32, 32)

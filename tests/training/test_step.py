@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mtdetr.runtimes.cuda_graphs import Recorder
 from mtdetr.settings import merge
 from mtdetr.training import compiling, learner, memory
 from mtdetr.training.feed import feed
@@ -167,10 +168,10 @@ def test_compiling_pays_only_with_enough_of_the_run_left(steps, deadline, pays):
 @pytest.mark.parametrize("recipe", ["muon", "paper"])
 def test_a_step_never_waits_for_a_gpu(start, recipe, precision):
     student, steps = start(recipe, "cuda", precision=precision)
-    figures_of(student, steps, 2)  # the self-checks wait
+    figures_of(student, [step := next(steps)] * 4, 4)  # the self-checks and the recordings wait
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = student.step(next(steps), 1e-4, 0.9)
+        figures = student.step(step, 1e-4, 0.9)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["supervised_loss"] > 0
@@ -183,3 +184,30 @@ def test_a_gpu_takes_the_steps_that_a_cpu_does(start, recipe, compiled):
     student, steps = start(recipe, "cuda", compile=compiled)
     assert_agree(figures_of(student, steps, 3), figures_of(*start(recipe), 3), 0.1)
     assert student.compiler.active == (compiled == "on")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_replayed_steps_are_the_plain_ones(start, monkeypatch, device):
+    monkeypatch.setattr(Learner, "fixed_shapes", True)
+    settings = {"model.dropout": 0.1, "schedule.labelled_batch": 4, "schedule.unlabeled_batch": 4}
+    (replayed, steps), (plain, _) = (start("muon", device, **settings) for _ in range(2))
+    replayed.passes.replays.active, plain.passes.replays.active = True, False
+    # Two passes of one shape in each step, so that the second would overwrite what the first returned.
+    replayed.passes.images_per_pass = plain.passes.images_per_pass = 2
+    steps = list(islice(steps, 5))
+    assert_agree(figures_of(replayed, steps, 5), figures_of(plain, steps, 5), 0.02)
+    assert len(replayed.passes.replays.recorded) >= 3
+    torch.testing.assert_close(replayed.class_means.moments, plain.class_means.moments, rtol=0.02, atol=1e-4)
+
+
+def test_when_recording_fails_the_step_is_taken_without(start, monkeypatch, capfd):
+    def record(self, function, *arguments):
+        function(*arguments)
+        raise torch.OutOfMemoryError("No room for a recording")
+
+    monkeypatch.setattr(Recorder, "record", record)
+    monkeypatch.setattr(Learner, "fixed_shapes", True)
+    student, steps = start("soap")
+    student.passes.replays.active = True
+    assert_agree(figures_of(student, steps, 4), figures_of(*start("soap"), 4))
+    assert capfd.readouterr().err.count("Going on without CUDA graphs") == 1
