@@ -1,5 +1,6 @@
 """Writing that a kill or a second writer can't leave half done."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +12,7 @@ from mtdetr.errors import UserError
 
 LOCK_NAME = ".mtdetr.lock"
 PARTIAL_SUFFIX = ".partial"
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class BusyError(UserError):
@@ -55,12 +57,33 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def _concerns(folder: Path, error: OSError) -> bool:
+    """Whether the disk is full, or the error names something in `folder` or on the way to it."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return error.errno in OUT_OF_SPACE
+    named, folder = Path(error.filename).absolute(), folder.absolute()
+    return named.is_relative_to(folder) or folder.is_relative_to(named)
+
+
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Creates `folder` and holds its lock."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder / LOCK_NAME, wait=False))
-        except Timeout:
-            raise BusyError(folder) from None
-        yield
+    """Creates `folder` and holds its lock. A failure to write there, in the block too, is a `UserError`."""
+    try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(folder / LOCK_NAME, wait=False))
+            except Timeout:
+                raise BusyError(folder) from None
+            yield
+    except OSError as error:
+        if not _concerns(folder, error):
+            raise
+        raise UserError(
+            f"Can't write to {folder}: {error.strerror}.\n"
+            "Put that right and the same command goes on, or choose another --out."
+        ) from None

@@ -8,22 +8,23 @@ from typing import NamedTuple, Self
 from mtdetr.errors import UserError
 from mtdetr.s3 import SCHEME, S3Path
 
+AnyPath = str | os.PathLike[str]
 Location = Path | S3Path
 
 
-def is_address(source: str | os.PathLike[str]) -> bool:
+def is_address(source: AnyPath) -> bool:
     """Such as s3://bucket or http://host, which `Path` would spoil."""
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", os.fspath(source)) is not None
 
 
-def located(path: str | os.PathLike[str]) -> Location:
+def located(path: AnyPath) -> Location:
     """A path as it stands in a listing or a pool."""
     if isinstance(path, Path | S3Path):
         return path
     return S3Path.parse(os.fspath(path)) if os.fspath(path).startswith(SCHEME) else Path(path)
 
 
-def locate(source: str | os.PathLike[str]) -> Location:
+def locate(source: AnyPath) -> Location:
     """A path as a user typed it."""
     location = located(source)
     if isinstance(location, S3Path) and location.key:
@@ -40,7 +41,7 @@ class Stamp(NamedTuple):
     modified_ns: int
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> Self | None:
+    def of(cls, path: AnyPath) -> Self | None:
         """None if the file can't be reached."""
         try:
             status = located(path).stat()

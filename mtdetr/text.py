@@ -1,4 +1,4 @@
-"""Users' text on its way to a terminal."""
+"""Users' text on its way to a terminal, or into a name."""
 
 import re
 
@@ -29,3 +29,8 @@ def first_line(error: object) -> str:
 
 def counted(count: int, singular: str, plural: str = "") -> str:
     return f"1 {singular}" if count == 1 else f"{count:,} {plural or singular + 's'}"
+
+
+def slug(name: str, letters: str) -> str:
+    """With a dash for each run of other characters than `letters`, a class as regular expressions write it."""
+    return re.sub(f"[^{letters}]+", "-", name).strip("-")

@@ -1,3 +1,4 @@
+import errno
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -45,3 +46,13 @@ def test_a_folder_has_one_writer_at_a_time_though_its_lock_comes_and_goes(tmp_pa
         list(threads.map(enter, range(200)))
     assert set(most) == {1} and len(most) < 200
     assert not list(tmp_path.iterdir())
+
+
+def test_only_a_failure_to_write_in_the_folder_is_blamed_on_it(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Can't write to"), sole_writer(tmp_path / "file" / "out"):
+        pass
+    with pytest.raises(UserError, match="No space"), sole_writer(tmp_path / "out"):
+        raise OSError(errno.ENOSPC, "No space")
+    with pytest.raises(FileNotFoundError), sole_writer(tmp_path / "out"):
+        (tmp_path / "missing").read_bytes()

@@ -18,7 +18,7 @@ from mtdetr.data.labels import Fault, LabelSet, Note, Skipped
 from mtdetr.data.receipt import Receipt
 from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError
-from mtdetr.locations import is_address
+from mtdetr.locations import AnyPath, is_address
 
 __all__ = ["UNNAMED", "Dataset", "read_dataset"]
 
@@ -176,7 +176,7 @@ def _read_path(path: Path, notes: list[Note]) -> tuple[Found, Corrections | None
     return (name, {split: receipt.restored(labels) for split, labels in splits.items()}), receipt.corrections
 
 
-def read_dataset(source: str | os.PathLike[str]) -> Dataset:
+def read_dataset(source: AnyPath) -> Dataset:
     """COCO, Pascal VOC or YOLO labels, from their folder or one of their files; or those of fiftyone:DATASET."""
     path = Path(source).expanduser()
     notes: list[Note] = []

@@ -14,10 +14,10 @@ from PIL import Image, UnidentifiedImageError
 
 from mtdetr.data.orientation import QUARTER_TURNS, correction
 from mtdetr.errors import ImageError, UserError
-from mtdetr.locations import located
+from mtdetr.locations import AnyPath, located
 from mtdetr.s3 import S3Path
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+ImageSource = AnyPath | bytes | Image.Image | NDArray[Any]
 """A path may be on S3. `bytes` are an image file's contents."""
 Size = tuple[int, int]
 
@@ -73,7 +73,7 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or "it is damaged"
 
 
-def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+def _stream(source: AnyPath | bytes) -> IO[bytes]:
     if isinstance(source, bytes):
         if len(source) <= MAX_BYTES:
             return io.BytesIO(source)
@@ -114,7 +114,7 @@ def _upright_rgb(stored: Image.Image) -> Image.Image:
     return image
 
 
-def read_file(source: str | os.PathLike[str] | bytes) -> bytes:
+def read_file(source: AnyPath | bytes) -> bytes:
     """The contents of an image file, within the same limits."""
     with _blaming(source), _stream(source) as stream:
         return stream.read()

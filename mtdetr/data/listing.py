@@ -12,7 +12,7 @@ from pathlib import Path
 from mtdetr.console import say
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import UserError
-from mtdetr.locations import Location, locate
+from mtdetr.locations import AnyPath, Location, locate
 from mtdetr.runs import RunFolder
 from mtdetr.s3 import SCHEME, S3Path
 
@@ -23,7 +23,7 @@ UNREAD_PHOTO_SUFFIXES = frozenset({".arw", ".cr2", ".cr3", ".dng", ".heic", ".he
 LIST_SUFFIXES = ("", ".txt", ".list", ".lst")
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
+def absolute(path: AnyPath) -> Path:
     """Without resolving a link to the file itself, whose own name is the one that its user knows."""
     path = Path(path).expanduser()
     # Unlike Path.resolve, realpath doesn't raise on a loop of links.
@@ -146,7 +146,7 @@ def _named(path: Location) -> Iterable[Location]:
     return _images_among(_expand(path))
 
 
-def find_images(source: str | os.PathLike[str]) -> Iterator[Location]:
+def find_images(source: AnyPath) -> Iterator[Location]:
     """Absolute paths as they are found: in no order, and perhaps twice.
 
     Folders are searched in depth; a list file's relative paths start at that file.
@@ -160,7 +160,7 @@ def find_images(source: str | os.PathLike[str]) -> Iterator[Location]:
         )
 
 
-def list_images(source: str | os.PathLike[str]) -> list[Path]:
+def list_images(source: AnyPath) -> list[Path]:
     """`find_images`, sorted, for uses that need files on this machine."""
     found = set()
     for path in find_images(source):

@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mtdetr.errors import UserError
-from mtdetr.files import LOCK_NAME, PARTIAL_SUFFIX, replacing, sole_writer
+from mtdetr.files import LOCK_NAME, PARTIAL_SUFFIX, sole_writer, write_bytes
 from mtdetr.locations import Location
 from mtdetr.pool import lease
 from mtdetr.pool.manifest import MANIFEST_NAME
@@ -17,14 +16,7 @@ class Locked:
     path: Path
 
     def write(self, name: str, content: bytes) -> None:
-        try:
-            with replacing(self.path / name) as partial:
-                partial.write_bytes(content)
-        except OSError as error:
-            raise UserError(
-                f"Can't write to {self.path}: {error.strerror}. "
-                "What was saved is whole; once that is put right, the same command labels the rest."
-            ) from None
+        write_bytes(self.path / name, content)
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink()
@@ -36,8 +28,7 @@ HeldFolder = Locked | lease.Lease
 
 def is_vacant(folder: Location) -> bool:
     """Whether it holds no more than a writer leaves that is killed before it has written the manifest."""
-    # Version 0.1 called its lock ".lock".
-    ours = (LOCK_NAME, ".lock", lease.PREFIX, f".{MANIFEST_NAME}.")
+    ours = (LOCK_NAME, lease.PREFIX, f".{MANIFEST_NAME}.")
     return not folder.is_file() and all(entry.name.startswith(ours) for entry in folder.glob("*"))
 
 

@@ -17,7 +17,7 @@ from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES
 from mtdetr.data.listing import IMAGE_SUFFIXES, LIST_SUFFIXES, absolute, find_images
 from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError
-from mtdetr.locations import Stamp, is_address
+from mtdetr.locations import AnyPath, Stamp, is_address
 from mtdetr.model.weights import read_card
 from mtdetr.pool.candidates import Summaries, drawn
 from mtdetr.pool.outcomes import Order
@@ -28,8 +28,6 @@ from mtdetr.runs import RUNS, RunFolder
 from mtdetr.runtimes.model import Model
 from mtdetr.text import counted
 from mtdetr.training.record import Record
-
-AnyPath = str | os.PathLike[str]
 
 LABEL_SUFFIXES = (".json", ".xml", *DESCRIPTION_SUFFIXES)
 CACHE_NAME = "_known.arrow"

@@ -1,8 +1,5 @@
 """Runs a model over images and into a pool."""
 
-import hashlib
-import os
-import re
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -13,12 +10,12 @@ from mtdetr.console import progress
 from mtdetr.data.listing import absolute, find_images
 from mtdetr.errors import UserError
 from mtdetr.interrupts import sigterm_as_ctrl_c
-from mtdetr.locations import Location, locate
+from mtdetr.locations import AnyPath, Location, locate
 from mtdetr.model.sources import ModelSource
 from mtdetr.pool.manifest import Manifest
 from mtdetr.pool.outcomes import Failure, Order, Outcome, Started
 from mtdetr.pool.ray_session import ray_session, require_ray
-from mtdetr.pool.store import FAILURES_NAME, POOLS, PoolSource
+from mtdetr.pool.store import FAILURES_NAME, PoolSource, default_folder
 from mtdetr.pool.workers import default_devices, label_on, named_devices
 from mtdetr.pool.worklist import Worklist, worklist
 from mtdetr.pool.writer import PoolWriter, writing
@@ -52,7 +49,7 @@ class Labelled:
 
 
 def pseudolabel(
-    images: str | os.PathLike[str],
+    images: AnyPath,
     model: Model | ModelSource | None = None,
     out: PoolSource | None = None,
     *,
@@ -147,12 +144,3 @@ def _store(outcomes: Iterable[Outcome], writer: PoolWriter, total: int, done: in
                 bar.advance(uncounted)
                 uncounted, counted_at = 0, monotonic()
     return rows, used
-
-
-def default_folder(images: str | os.PathLike[str], fingerprint: str, keep: int | None = None) -> Path:
-    source = locate(images)
-    if isinstance(source, Path):
-        source = source.resolve() if source.is_dir() else absolute(source)
-    name = re.sub(r"\W+", "-", source.name).strip("-")[:40] or "images"
-    place = hashlib.sha256(os.fsencode(source)).hexdigest()[:6]
-    return POOLS / f"{name}-{place}-{fingerprint[:8]}{f'-keep{keep}' if keep else ''}"

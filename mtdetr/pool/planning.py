@@ -12,11 +12,11 @@ import numpy as np
 from mtdetr.console import progress, say
 from mtdetr.data.listing import LIST_SUFFIXES
 from mtdetr.errors import UserError
-from mtdetr.locations import Location, is_address, locate
+from mtdetr.locations import AnyPath, Location, is_address, locate
 from mtdetr.pool.candidates import Candidates, Summaries, read_candidates
 from mtdetr.pool.choosing import Knowledge, choose
 from mtdetr.pool.duplicates import RADIUS_LIMITS, nearest
-from mtdetr.pool.known import AnyPath, History, named_images, run_of, summaries_of
+from mtdetr.pool.known import History, named_images, run_of, summaries_of
 from mtdetr.pool.manifest import MANIFEST_NAME
 from mtdetr.pool.plans import LIST_NAME, Pick, store_plan, write_list
 from mtdetr.pool.reasons import explain

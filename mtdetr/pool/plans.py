@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from mtdetr.console import say
 from mtdetr.errors import UserError, refuse_newer_format
-from mtdetr.files import replacing
+from mtdetr.files import write_bytes
 from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
 from mtdetr.text import printable
@@ -31,8 +31,7 @@ class Pick:
 def write_whole(file: Location, content: bytes) -> None:
     """Without the pool's lock, so that one can plan while more images are being labelled."""
     if isinstance(file, Path):
-        with replacing(file) as partial:
-            partial.write_bytes(content)
+        write_bytes(file, content)
     else:
         file.write_bytes(content)
 

@@ -1,5 +1,6 @@
-"""Finds a pool and reads it, a few rows at a time."""
+"""Names a pool, finds it and reads it, a few rows at a time."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtdetr.console import say
+from mtdetr.data.listing import absolute
 from mtdetr.errors import UserError
-from mtdetr.locations import Location, locate
+from mtdetr.locations import AnyPath, Location, locate
 from mtdetr.pool.manifest import MANIFEST_NAME, Manifest
 from mtdetr.pool.rows import Row, from_batch
+from mtdetr.text import slug
 
-PoolSource = str | os.PathLike[str]
+PoolSource = AnyPath
 
 POOLS = Path("pools")
 FAILURES_NAME = "_failed.json"
@@ -39,7 +42,10 @@ class Pool:
                 yield from file.iter_batches(ROWS_PER_READ, columns=columns)
         except FileNotFoundError:
             return  # A writer removed it just now, because all its images had changed.
-        except pa.ArrowInvalid:
+        except (pa.ArrowInvalid, OSError) as error:
+            # For a bad footer or page pyarrow raises an OSError with no number, as it does for an outage of S3.
+            if isinstance(error, OSError) and (error.errno or not isinstance(part, Path)):
+                raise
             raise UserError(f"{part} is damaged. Delete it and run `mtdetr pseudolabel` again.") from None
 
     def batches(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
@@ -62,6 +68,16 @@ class Pool:
             return {}
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged. Delete it and run `mtdetr pseudolabel` again.") from None
+
+
+def default_folder(images: AnyPath, fingerprint: str, keep: int | None = None) -> Path:
+    """The same for the same images, model and `keep`, so that the same command continues its pool."""
+    source = locate(images)
+    if isinstance(source, Path):
+        source = source.resolve() if source.is_dir() else absolute(source)
+    name = slug(source.name, r"\w")[:40] or "images"
+    place = hashlib.sha256(os.fsencode(source)).hexdigest()[:6]
+    return POOLS / f"{name}-{place}-{fingerprint[:8]}{f'-keep{keep}' if keep else ''}"
 
 
 def newest_pool() -> Path:

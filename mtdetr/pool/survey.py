@@ -14,15 +14,16 @@ from mtdetr.console import say
 from mtdetr.data.listing import find_images
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
+from mtdetr.locations import AnyPath
 from mtdetr.model.backbone import backbone_facts
 from mtdetr.model.card import ModelCard
 from mtdetr.model.detector import Detector
 from mtdetr.model.weights import fingerprinted
 from mtdetr.pool.candidates import drawn
-from mtdetr.pool.labelling import default_folder, pseudolabel
+from mtdetr.pool.labelling import pseudolabel
 from mtdetr.pool.manifest import Manifest
 from mtdetr.pool.plans import fit_for_a_list
-from mtdetr.pool.store import Pool, open_filled_pool
+from mtdetr.pool.store import Pool, default_folder, open_filled_pool
 from mtdetr.runtimes.model import Model
 from mtdetr.runtimes.torch_runtime import Outputs, TorchRuntime
 from mtdetr.settings import build_config, read_settings
@@ -70,7 +71,7 @@ def survey_model(settings: Mapping[str, Any], device: str | None) -> Model:
     return Model(_BackboneRuntime(detector, choose_device(device)))
 
 
-def sample_images(source: str | os.PathLike[str], picks: int) -> list[str]:
+def sample_images(source: AnyPath, picks: int) -> list[str]:
     """All of them, or a random part that is large enough for `picks`."""
     wanted = max(SURVEYED_IMAGES, IMAGES_PER_PICK * picks)
     try:
@@ -83,7 +84,7 @@ def sample_images(source: str | os.PathLike[str], picks: int) -> list[str]:
     return drawn(paths, wanted)
 
 
-def survey(source: str | os.PathLike[str], paths: list[str], model: Model) -> Pool:
+def survey(source: AnyPath, paths: list[str], model: Model) -> Pool:
     """Embeds `paths` into the pool of `source`, where they are not there already."""
     folder = default_folder(source, model.card.fingerprint.removeprefix(PREFIX))
     with TemporaryDirectory() as scratch:

@@ -1,6 +1,5 @@
 """The FiftyOne dataset that a pool opens in: its name, fields and classes."""
 
-import re
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -14,7 +13,7 @@ from mtdetr.data.labels import LabelSet
 from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
 from mtdetr.review.lookup import datasets_of, model_classes, opened_pools, our_datasets, shares_an_image
-from mtdetr.text import counted, printable
+from mtdetr.text import counted, printable, slug
 
 # The App's own choice is a hash of the name, which often gives two classes nearly the same colour.
 CLASS_COLORS = ("#ff3b30", "#00c853", "#2979ff", "#ffab00", "#d500f9", "#00b8d4", "#ff80ab", "#8d6e63", "#aeea00")
@@ -56,7 +55,7 @@ def open_dataset(pool: Pool, classes: Sequence[str] = ()) -> fo.Dataset:
         for other in our_datasets():
             if shares_an_image(other, pool):
                 say(f"The dataset {other.name} has some of these images, but other classes. Its work stays there.")
-        title = re.sub(r"[^A-Za-z0-9]+", "-", _absolute(pool).name).strip("-")[:60] or "pool"
+        title = slug(_absolute(pool).name, "A-Za-z0-9")[:60] or "pool"
         name = f"{title}-{pool.manifest.id}"
         dataset = fo.load_dataset(name) if fo.dataset_exists(name) else fo.Dataset(name, persistent=True)
     _add_fields(dataset)

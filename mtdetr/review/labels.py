@@ -1,6 +1,5 @@
 """`mtdetr.labels`: a pool's predictions, or what people confirmed, as ordinary label files."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +16,7 @@ from mtdetr.data.receipt import Receipt
 from mtdetr.data.writers import FORMATS, Splits
 from mtdetr.database import connected, may_exist
 from mtdetr.errors import UserError
-from mtdetr.locations import Location, Stamp, is_address, located
+from mtdetr.locations import AnyPath, Location, Stamp, is_address, located
 from mtdetr.pool.store import Pool, PoolSource, open_filled_pool
 from mtdetr.review.documents import IS_EDITED
 from mtdetr.review.lookup import datasets_of, model_classes, reviewed_samples
@@ -48,7 +47,7 @@ class Labels:
 def labels(
     pool: PoolSource | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: AnyPath,
     format: str = "coco",
     reviewed: bool = False,
     threshold: float | None = None,

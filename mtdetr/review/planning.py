@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mtdetr.locations import AnyPath
 from mtdetr.pool import planning
-from mtdetr.pool.known import AnyPath
 from mtdetr.pool.store import PoolSource, open_pool
 from mtdetr.review.lookup import reviewed_paths, show_latest_plan
 

@@ -1,7 +1,6 @@
 """What a run is to do: its resolved settings, its data, and a digest of both."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from mtdetr.locations import is_address
 from mtdetr.model.detector import Detector
 from mtdetr.model.sources import read_detector
 from mtdetr.settings import Settings, build_config, label_sources
+from mtdetr.text import slug
 from mtdetr.training.adapt import adapted_settings
 from mtdetr.training.selection import TrainingData, select_data
 from mtdetr.training.team import Team
@@ -34,7 +34,7 @@ class Job:
         source = Path(first).resolve()
         folder = source if source.is_dir() else list_home(source)
         name = first.removeprefix(DATASET_PREFIX) if first.startswith(DATASET_PREFIX) else folder.name
-        title = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-") or "run"
+        title = slug(name, "A-Za-z0-9_") or "run"
         return f"{title}-{self.config.preset}-{self.digest[:8]}"
 
 

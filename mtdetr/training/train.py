@@ -1,6 +1,5 @@
 """`mtdetr.train`: from options to a finished run folder."""
 
-import errno
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from mtdetr.database import DATASET_PREFIX
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer, write_text
+from mtdetr.locations import AnyPath
 from mtdetr.runs import RUNS, RunFolder
 from mtdetr.settings import Settings, build_config, merge, read_settings
 from mtdetr.training.following import follow
@@ -32,10 +32,6 @@ from mtdetr.training.team import StepError, Team, assembled
 
 if TYPE_CHECKING:
     import fiftyone as fo
-
-AnyPath = str | os.PathLike[str]
-
-OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -118,15 +114,8 @@ def _lead(given: Settings, out: AnyPath | None, team: Team, started: float) -> R
     job = resolve_job(given, team)
     run = RunFolder(Path(out).expanduser() if out is not None else RUNS / job.name)
     _refuse_foreign(run.path)
-    try:
-        with sole_writer(run.path):
-            record = _finish(job, run, team, started)
-    except OSError as error:
-        if error.errno not in OUT_OF_SPACE:
-            raise
-        raise UserError(
-            f"Can't write to {run.path}: {error.strerror}. Free some space, and the same command goes on."
-        ) from None
+    with sole_writer(run.path):
+        record = _finish(job, run, team, started)
     assert record.kept is not None
     return Run(run.path, record.kept.ap, record.supervised.ap if record.supervised else None, job.data.corrections)
 

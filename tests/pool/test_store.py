@@ -9,7 +9,7 @@ import pytest
 
 from mtdetr.errors import UserError
 from mtdetr.pool.rows import uncertainty
-from mtdetr.pool.store import newest_pool, open_pool
+from mtdetr.pool.store import default_folder, newest_pool, open_pool
 from tests.pool.pools import made_up_row, write_pool
 
 
@@ -52,6 +52,20 @@ def test_damage_and_foreign_parts_are_named(tmp_path):
     (tmp_path / "_manifest.json").write_text("[")
     with pytest.raises(UserError, match=r"_manifest\.json is damaged"):
         open_pool(tmp_path)
+
+
+def test_a_part_with_a_damaged_page_is_named(tmp_path):
+    pool = open_pool(write_pool(tmp_path, [made_up_row("/a.png")]))
+    (part,) = pool.parts()
+    with part.open("rb+") as file:
+        file.seek(4)
+        file.write(b"\xff" * 32)
+    with pytest.raises(UserError, match=f"{part.name} is damaged"):
+        list(pool.rows())
+
+
+def test_the_default_folder_keeps_its_name_from_release_to_release():
+    assert default_folder("s3://lab/день_1 (new)", "0123456789", 5) == Path("pools/день_1-new-2fc2ba-01234567-keep5")
 
 
 def test_the_newest_pool_is_found_and_named(workdir, capsys):

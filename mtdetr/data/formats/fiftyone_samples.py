@@ -17,7 +17,7 @@ from mtdetr.data.labels import Fault, LabelSet, Skipped
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.database import DATASET_PREFIX, Document, connected
 from mtdetr.errors import UserError, refuse_newer_format
-from mtdetr.files import replacing
+from mtdetr.files import write_bytes
 from mtdetr.locations import Stamp, located
 
 if TYPE_CHECKING:
@@ -81,9 +81,7 @@ def _image_of(sample: Document) -> Path | Skipped:
             return image
         folder = hashlib.sha256(repr((str(image), *stamp)).encode()).hexdigest()[:24]
         if not (copy := user_cache_path("mtdetr") / "images" / folder / image.name).exists():
-            content = image.read_bytes()
-            with replacing(copy) as partial:
-                partial.write_bytes(content)
+            write_bytes(copy, image.read_bytes())
         return copy
     except PermissionError as error:
         return Skipped(str(image), f"it can't be read ({error.strerror})", Fault.BROKEN_IMAGE)
