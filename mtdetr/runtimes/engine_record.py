@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from mtdetr.errors import UserError, first_problem, refuse_newer_format
 from mtdetr.files import replacing, write_text
 from mtdetr.interrupts import uninterrupted
+from mtdetr.model.card import FORMAT_VERSION as CARD_VERSION
 from mtdetr.model.card import ModelCard
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.parity import Precision
@@ -65,6 +66,7 @@ class EngineRecord(BaseModel):
         try:
             fields = json.loads(path.read_bytes())
             refuse_newer_format(str(path), fields["format_version"], FORMAT_VERSION)
+            refuse_newer_format(f"The model in {path}", fields["card"]["format_version"], CARD_VERSION)
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError) as error:
             reason = first_problem(error) if isinstance(error, ValidationError) else error

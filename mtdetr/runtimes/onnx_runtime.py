@@ -1,6 +1,7 @@
 """Runs an exported detector in ONNX Runtime, on the device asked for or not at all."""
 
 import os
+import re
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mtdetr.errors import UserError
 from mtdetr.model.card import METADATA_KEY, ModelCard
+from mtdetr.runtimes.memory import Outputs, within_memory
 from mtdetr.text import one_line
 
 INPUT = "images"
@@ -20,6 +22,8 @@ CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 HEAVY_OPS = frozenset({"Conv", "ConvTranspose", "FusedConv", "FusedMatMul", "Gemm", "GridSample", "MatMul"})
 """Those that must be on the GPU. Arithmetic on shapes belongs on the CPU, so that can't be ruled out as a whole."""
 FATAL_ONLY = 4
+OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|smaller than requested bytes|out of memory|ALLOC(ATION)?_FAILED")
+"""It has no error class. These are the words of ONNX Runtime's arena, of CUDA, and of cuBLAS and cuDNN."""
 CUDA_ADVICE = "Install onnxruntime-gpu for torch's CUDA version, or use --runtime torch or --device cpu."
 
 
@@ -40,7 +44,10 @@ class OnnxRuntime:
         if inputs != [INPUT] or not {value.name for value in self._session.get_outputs()} >= set(OUTPUTS):
             raise UserError(f"The inputs or outputs of {path} have been changed. Run `mtdetr export` again.")
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, images: Tensor) -> Outputs:
+        return within_memory(self._predict, images)
+
+    def _predict(self, images: Tensor) -> Outputs:
         pixels = images.to(self._place, torch.uint8).contiguous()
         if pixels.is_cuda:  # ONNX Runtime reads on a stream of its own
             torch.cuda.current_stream(self._place).synchronize()
@@ -53,9 +60,11 @@ class OnnxRuntime:
             self._session.run_with_iobinding(binding)
             boxes, probs, embedding = binding.copy_outputs_to_cpu()
         except Exception as error:  # ONNX Runtime's errors have no narrower base
+            if OUT_OF_MEMORY.search(str(error)):
+                raise torch.OutOfMemoryError from error
             raise UserError(
                 f"ONNX Runtime can't run {self._path} on input {list(images.shape)}: {_reason(error)}\n"
-                "If memory ran out, use a smaller batch. Otherwise use the run with --runtime torch."
+                "Use the run with --runtime torch."
             ) from error
         return torch.from_numpy(boxes), torch.from_numpy(probs), torch.from_numpy(embedding)
 

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtdetr.errors import UserError
 from mtdetr.model.card import ModelCard
 from mtdetr.runtimes.lanes import GPU_LANES
+from mtdetr.runtimes.memory import Outputs
 from mtdetr.runtimes.onnx_runtime import INPUT, OUTPUTS
 from mtdetr.runtimes.tensorrt_library import Library
 
 MAX_CONTEXTS = 128
 """More than the input sizes of the `paper` preset."""
+TOO_LITTLE_MEMORY = "The GPU has too little free memory for the engine. Free some, or export with a lower --batch-size."
 
 
 class EngineError(UserError):
@@ -49,14 +50,17 @@ class TensorRTRuntime:
                 try:
                     self._scratch = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=device)
                 except torch.OutOfMemoryError:
-                    raise EngineError("The GPU has too little free memory for the engine's --batch-size.") from None
+                    raise EngineError(TOO_LITTLE_MEMORY) from None
             else:
                 self._contexts[None] = self._new_context()
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, images: Tensor) -> Outputs:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))  # which may still be stacking the images
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            return in_whole_batches(self._execute, images.to(self.device, torch.uint8), self.batch_size)
+            try:
+                return in_whole_batches(self._execute, images, self.batch_size, self.device)
+            except torch.OutOfMemoryError:  # Fewer images would take as much.
+                raise EngineError(TOO_LITTLE_MEMORY) from None
 
     def _execute(self, images: Tensor) -> list[Tensor]:
         self._library.forget_errors()
@@ -92,11 +96,14 @@ class TensorRTRuntime:
 
 
 def in_whole_batches(
-    execute: Callable[[Tensor], list[Tensor]], images: Tensor, batch_size: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    execute: Callable[[Tensor], list[Tensor]], images: Tensor, batch_size: int, device: torch.device
+) -> Outputs:
     """Gives `execute` exactly `batch_size` contiguous images at a time. Black ones fill up the last batch."""
-    padded = F.pad(images, (0, 0, 0, 0, 0, 0, 0, -len(images) % batch_size))
-    # Copies, because a later batch of the whole may not start at an address that TensorRT accepts.
-    batches = (batch.clone(memory_format=torch.contiguous_format) for batch in padded.split(batch_size))
-    boxes, probs, embedding = (torch.cat(parts)[: len(images)] for parts in zip(*map(execute, batches), strict=True))
+    outputs = []
+    for part in images.split(batch_size):
+        # Even a full part is copied, because it may not start at an address that TensorRT accepts.
+        batch = torch.zeros(batch_size, *part.shape[1:], dtype=torch.uint8, device=device)
+        batch[: len(part)] = part
+        outputs.append(execute(batch))
+    boxes, probs, embedding = (torch.cat(parts)[: len(images)] for parts in zip(*outputs, strict=True))
     return boxes, probs, embedding

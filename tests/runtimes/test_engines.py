@@ -20,6 +20,7 @@ from tests.export.exported import CPU, graph, graph_bytes, misaligned, pixels, t
 from tests.tiny import tiny_detector
 
 REBUILD = "\nRebuild it here: mtdetr export --trt --model runs/first --batch-size 4$"
+NEWER_CARD = '{"format_version": 1, "card": {"format_version": 2}}'
 
 
 def with_engine(run, plan=None, **changes):
@@ -99,6 +100,7 @@ def test_an_engine_from_elsewhere_names_the_command_that_rebuilds_it(run, change
         (lambda engine: record_path(engine).unlink(), r"needs teacher\.engine\.json beside it"),
         (lambda engine: record_path(engine).write_text("[]"), "json is damaged"),
         (lambda engine: record_path(engine).write_text('{"format_version": 2}'), "Upgrade mtdetr"),
+        (lambda engine: record_path(engine).write_text(NEWER_CARD), "Upgrade mtdetr"),
     ],
 )
 def test_damaged_files_are_refused(run, damage, message):
@@ -133,4 +135,4 @@ def test_the_engine_sees_one_batch_size_and_the_caller_no_padding(count):
         return [batch[:, channel] for channel in range(3)]
 
     images = pixels(count, 5, 7).to(memory_format=torch.channels_last)
-    assert torch.equal(torch.stack(in_whole_batches(execute, images, 4), 1), images)
+    assert torch.equal(torch.stack(in_whole_batches(execute, images, 4, CPU), 1), images)

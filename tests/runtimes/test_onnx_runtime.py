@@ -43,6 +43,21 @@ def test_input_that_the_file_rejects_is_a_user_error(tmp_path):
         OnnxRuntime(exported_run(tmp_path).onnx, CPU)(pixels(1, 64, 64))
 
 
+def test_a_batch_that_runs_out_of_memory_is_split(tmp_path, monkeypatch):
+    """The CPU's arena is given a limit. A GPU's is the same code."""
+    onnxruntime, path, images = import_onnxruntime(), exported_run(tmp_path).onnx, pixels(48, 96, 96)
+    whole, options = OnnxRuntime(path, CPU)(images), onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
+    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, onnxruntime.OrtMemType.DEFAULT)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({"max_mem": 16 * 2**20}))
+    runtime = OnnxRuntime(path, CPU)
+    with pytest.raises(torch.OutOfMemoryError):
+        runtime._predict(images)
+    torch.testing.assert_close(runtime(images), whole)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_cuda_never_turns_into_the_cpu(tmp_path):
     with pytest.raises(UserError, match="onnxruntime-gpu"):
