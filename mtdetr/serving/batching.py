@@ -14,7 +14,7 @@ from mtdetr.data.prefetch import MAX_THREADS
 from mtdetr.errors import ImageError
 from mtdetr.model.result import Result
 from mtdetr.runtimes.lanes import lane_threads
-from mtdetr.runtimes.model import Model, Prepared
+from mtdetr.runtimes.model import Model, Prepared, fixed_batch_size
 from mtdetr.serving.metrics import Metrics
 
 _logger = logging.getLogger(__name__)
@@ -62,7 +62,9 @@ class Batcher:
             # Too few images to fill the lanes get their answers sooner with all the cores.
             together = self._free_lanes == self._lane_count and len(self._waiting) < self._lane_count
             lanes, threads = (self._lane_count, self._network) if together else (1, self._lanes)
-            batch = self._take(min(self._batch_size, math.ceil(len(self._waiting) * lanes / self._free_lanes)))
+            # An engine takes as long for a share of the images as for a full batch.
+            share = fixed_batch_size(self._model.runtime) or math.ceil(len(self._waiting) * lanes / self._free_lanes)
+            batch = self._take(min(self._batch_size, share))
             self._free_lanes -= lanes
             running = asyncio.wrap_future(threads.submit(self._run, [request.image for request in batch]))
             running.add_done_callback(partial(self._answer, batch, lanes))

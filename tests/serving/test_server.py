@@ -85,6 +85,13 @@ def test_waiting_requests_are_shared_between_lanes_and_a_lone_one_gets_every_cor
         np.testing.assert_allclose(answer.json()["boxes"], expected.boxes, atol=1e-2)
 
 
+def test_an_engine_is_given_full_batches_though_a_lane_is_free(start):
+    model = watched_model()
+    model.runtime.lanes, model.runtime.batch_size = 2, 4
+    all_at_once(start(model), [photo(seed=seed) for seed in range(4)])
+    assert [batch[0] for batch in model.runtime.batches] == [1, 4]
+
+
 def test_one_bad_image_fails_one_request(start):
     server = start()
     answers = all_at_once(server, [photo(seed=1), b"no picture", WHITE, photo()[:200], b"", photo(seed=2)])
