@@ -16,7 +16,7 @@ from mtdetr.config import ImageConfig
 from mtdetr.console import Bar, progress
 from mtdetr.data.resizing import input_size
 from mtdetr.errors import UserError
-from mtdetr.files import replacing
+from mtdetr.files import write_bytes
 from mtdetr.interrupts import stop_requests
 from mtdetr.ops.arguments import Variant
 from mtdetr.runtimes.tensorrt_library import Library
@@ -116,8 +116,7 @@ def timing_cache(config: Any, path: Path) -> Iterator[None]:
         config.set_timing_cache(cache := config.create_timing_cache(b""), ignore_mismatch=False)
     yield
     try:
-        with replacing(path) as partial:
-            partial.write_bytes(config.get_timing_cache().serialize())
+        write_bytes(path, bytes(config.get_timing_cache().serialize()))
     except OSError as error:
         _logger.warning("TensorRT will time its kernels again in each build, because that can't be cached: %s", error)
 

@@ -12,7 +12,8 @@ from PIL import Image
 from mtdetr.console import say
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
-from mtdetr.files import replacing, sole_writer
+from mtdetr.files import sole_writer, write_bytes
+from mtdetr.locations import AnyPath
 from mtdetr.model.detector import Detector
 from mtdetr.model.sources import ModelSource, named_or_newest, read_detector
 from mtdetr.runs import RunFolder, half_precision_name
@@ -57,8 +58,8 @@ class Exported:
 def export(
     model: ModelSource | None = None,
     *,
-    out: str | os.PathLike[str] | None = None,
-    images: str | os.PathLike[str] | None = None,
+    out: AnyPath | None = None,
+    images: AnyPath | None = None,
     precision: Precision | None = None,
     trt: bool = False,
     batch_size: int | None = None,
@@ -81,23 +82,17 @@ def export(
     detector = read_detector(source)
     onnx_file, engine_file = _destinations(onnx_path(source), out, precision, trt)
     job = _Job(source, detector, choose_pictures(images, RunFolder(source)))
-    try:
-        with sole_writer(onnx_file.parent):
-            say("Tracing the model for ONNX. This can take a minute.")
-            graph = onnx_graph(detector)
-            path, kind = onnx_file, precision or "fp32"
-            found = job.write_onnx(graph, path, kind)
-            if library is not None:
-                path, kind = engine_file, precision or "fp16"
-                size = batch_size or default_batch_size(detector.card.image)
-                if target.type == "cpu" and precision is None:
-                    found = job.check_half_precision(graph, path)
-                found = job.write_engine(graph, path, kind, library, size, target) or found
-    except OSError as error:
-        raise UserError(
-            f"Can't write to {onnx_file.parent}: {error.strerror or error}.\n"
-            "Put that right and run the same command, or choose another --out."
-        ) from None
+    with sole_writer(onnx_file.parent):
+        say("Tracing the model for ONNX. This can take a minute.")
+        graph = onnx_graph(detector)
+        path, kind = onnx_file, precision or "fp32"
+        found = job.write_onnx(graph, path, kind)
+        if library is not None:
+            path, kind = engine_file, precision or "fp16"
+            size = batch_size or default_batch_size(detector.card.image)
+            if target.type == "cpu" and precision is None:
+                found = job.check_half_precision(graph, path)
+            found = job.write_engine(graph, path, kind, library, size, target) or found
     verified = not trt or target.type == "cuda"
     return Exported(path, found.box, found.score, len(job.pictures), found.strays, kind, onnx_file, verified)
 
@@ -114,8 +109,7 @@ class _Job:
         found = self._verify(OnnxRuntime(path, CPU, contents), precision, "The ONNX file")
         if precision == "fp16":
             found = Difference(*map(max, found, self.check_half_precision(graph, path)))
-        with replacing(path) as partial:
-            partial.write_bytes(contents)
+        write_bytes(path, contents)
         return found
 
     def check_half_precision(self, graph: onnx.ModelProto, path: Path) -> Difference:
@@ -178,12 +172,10 @@ def _in(precision: Precision, graph: onnx.ModelProto) -> onnx.ModelProto:
     return graph if precision == "fp32" else in_half_precision(graph)
 
 
-def _destinations(
-    usual: Path, out: str | os.PathLike[str] | None, precision: Precision | None, trt: bool
-) -> tuple[Path, Path]:
+def _destinations(usual: Path, out: AnyPath | None, precision: Precision | None, trt: bool) -> tuple[Path, Path]:
     """Of the ONNX file and of the engine."""
     path = usual.parent if out is None else Path(out).expanduser()
-    if out is None or path.is_dir():
+    if out is None or path.is_dir() or os.fspath(out).endswith(("/", os.sep)):
         path /= usual.name
     elif path.suffix == ".onnx":
         return path, path.with_suffix(".engine")

@@ -1,6 +1,5 @@
 """The pictures that an export is verified on."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,14 @@ from mtdetr.console import say
 from mtdetr.data.images import read_image
 from mtdetr.data.listing import list_images
 from mtdetr.errors import ImageError, UserError
+from mtdetr.locations import AnyPath
 from mtdetr.runs import RunFolder
 
 MAX_PICTURES = 8
 GENERATED_SIZES = ((640, 480), (375, 500), (400, 400))
 
 
-def choose_pictures(images: str | os.PathLike[str] | None, run: RunFolder) -> list[Image.Image]:
+def choose_pictures(images: AnyPath | None, run: RunFolder) -> list[Image.Image]:
     """Some of the user's `images`; failing that the samples that the run kept; failing that generated ones."""
     if images is not None:
         pictures = _read_some(list_images(images))

@@ -81,6 +81,7 @@ def test_destinations(traced, tmp_path):
     run = trained_run(tmp_path / "run")
     assert export(run.teacher).path == run.path / "teacher.onnx"
     assert export(run.path, out=tmp_path).path == tmp_path / "teacher.onnx"
+    assert export(run.path, out=f"{tmp_path}/build/").path == tmp_path / "build" / "teacher.onnx"
     exported = export(run.path, out=tmp_path / "new" / "cats.onnx")
     assert mtdetr.load(exported, device="cpu").source == str(tmp_path / "new" / "cats.onnx")
     with pytest.raises(UserError, match=r"ends in \.onnx"):
