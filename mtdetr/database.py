@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from mtdetr.errors import UserError
+
+if TYPE_CHECKING:
+    import fiftyone as fo
+    from bson import ObjectId
+    from pymongo.collection import Collection
 
 DATASET_PREFIX = "fiftyone:"
 """Before a dataset's name, where a path could stand."""
@@ -110,3 +115,12 @@ def _service_name(folder: str) -> str:
     if any(find_processes_by_args([SERVICE_FLAG, "db"])):
         return f"db-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
     return "db"
+
+
+def samples_of(dataset: "fo.Dataset") -> "Collection[Document]":
+    """FiftyOne has no public way to write a sample on a condition, or to read one without building its objects."""
+    return dataset._sample_collection
+
+
+def id_of(dataset: "fo.Dataset") -> "ObjectId":
+    return dataset._doc.id

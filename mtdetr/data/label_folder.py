@@ -3,16 +3,16 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from mtdetr.console import progress
 from mtdetr.data.formats.naming import is_image
-from mtdetr.data.identity import quick_digest
+from mtdetr.data.identity import file_digest, has_digest, quick_digest
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.data.receipt import Receipt
-from mtdetr.data.writers import FORMATS, Splits, renamed
+from mtdetr.data.writers import FORMATS, FileNames, Splits, renamed
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer
 from mtdetr.locations import Location
@@ -21,33 +21,35 @@ from mtdetr.text import counted
 STAGING_NAME = ".labels.partial"
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*"))
-
-
-def _digest(folder: Path) -> str:
-    """Of every name, and of the content of all but links. Ultralytics leaves a cache, which is nobody's work."""
-    digest = hashlib.sha256()
+def _entries(folder: Path) -> Iterator[Path]:
+    """At any depth, each folder before what it holds. Ultralytics leaves a cache, which is nobody's work."""
     for home, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         names = [name for name in sorted(files) if name[0] != "." and not name.endswith(".cache")]
-        for path in (Path(home, name) for name in [*folders, *names]):
-            digest.update(os.fsencode(path.relative_to(folder).as_posix()))
-            if not path.is_symlink() and path.is_file():
-                digest.update(quick_digest(path).encode() if is_image(path.name) else path.read_bytes())
+        yield from (Path(home, name).relative_to(folder) for name in [*folders, *names])
+
+
+def _digest(folder: Path, receipt: Receipt) -> str:
+    """Of every name, and of the content of all but links."""
+    digest, of_image = hashlib.sha256(), quick_digest if receipt.format_version == 1 else file_digest
+    for entry in _entries(folder):
+        digest.update(os.fsencode(entry.as_posix()))
+        if not (path := folder / entry).is_symlink() and path.is_file():
+            digest.update(of_image(path).encode() if is_image(path.name) else path.read_bytes())
     return digest.hexdigest()
 
 
 def _last_copies(old: Receipt, new: Receipt) -> list[str]:
     """The originals of the images that would leave the folder, where those are gone or have changed."""
-    leaving = {digest: Path(path) for digest, path in old.originals.items() if digest not in new.originals}
-    return [str(path) for digest, path in leaving.items() if not path.is_file() or quick_digest(path) != digest]
+    staying = {*new.originals}
+    if old.format_version == 1:
+        staying = {quick_digest(Path(path)) for path in new.originals.values()}
+    leaving = {digest: path for digest, path in old.originals.items() if digest not in staying}
+    return [path for digest, path in leaving.items() if not has_digest(Path(path), digest)]
 
 
-def _refuse_to_lose(folder: Path, new: Receipt, images: list[Path]) -> None:
-    if not _visible(folder):
-        return
-    old, home = Receipt.read(folder), folder.resolve()
+def _refuse_to_lose(folder: Path, old: Receipt | None, new: Receipt, images: list[Path]) -> None:
+    home = folder.resolve()
     if old is None:
         problem = "is not empty"
     elif old.dataset and (old.dataset, old.dataset_id) != (new.dataset, new.dataset_id):
@@ -56,7 +58,7 @@ def _refuse_to_lose(folder: Path, new: Receipt, images: list[Path]) -> None:
         problem = "holds some of the images that are to be written"
     elif last := _last_copies(old, new):
         problem = f"holds {counted(len(last), 'reviewed image')} whose original is gone or changed, such as {last[0]}"
-    elif old.digest not in (None, _digest(folder)):
+    elif old.digest not in (None, _digest(folder, old)):
         problem = "has been changed since it was written"
     else:
         return
@@ -70,6 +72,19 @@ def _place(image: Location, target: Path, link: bool) -> None:
     target.write_bytes(image.read_bytes())
 
 
+def _move_in(staging: Path, folder: Path) -> None:
+    """File by file, so that a training run never misses an image that stays."""
+    staged = dict.fromkeys(_entries(staging))
+    stale = [folder / entry for entry in _entries(folder) if entry not in staged]
+    for path in [*folder.glob("labels/*.cache"), *reversed(stale)]:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    for entry in staged:
+        if (staging / entry).is_dir():
+            (folder / entry).mkdir(exist_ok=True)
+        else:
+            (staging / entry).replace(folder / entry)
+
+
 def write_label_folder(
     splits: Splits, folder: Path, format: str, receipt: Receipt, remote: Mapping[Path, Location] | None = None
 ) -> None:
@@ -80,11 +95,15 @@ def write_label_folder(
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a new folder for --out.")
     paths = [example.path for labels in splits.values() for example in labels.examples]
-    if receipt.dataset:
-        receipt = receipt.model_copy(update={"originals": {quick_digest(path): str(path) for path in paths}})
+    digests = dict(zip(paths, prefetch(file_digest, paths, MAX_THREADS), strict=True)) if receipt.dataset else {}
+    receipt = receipt.model_copy(update={"originals": {digest: str(path) for path, digest in digests.items()}})
     with sole_writer(folder):
-        _refuse_to_lose(folder, receipt, paths)
-        staging, named = folder / STAGING_NAME, renamed(splits)
+        old = None
+        if any(folder.glob("[!.]*")):
+            _refuse_to_lose(folder, old := Receipt.read(folder), receipt, paths)
+        names = FileNames(old.names if old else {})
+        staging, named = folder / STAGING_NAME, renamed(splits, names, digests)
+        receipt.names = names.given
         shutil.rmtree(staging, ignore_errors=True)
         try:
             moves: list[tuple[Location, Path]] = []
@@ -96,13 +115,10 @@ def write_label_folder(
             with progress("Writing", len(moves), "images") as bar:
                 for _ in prefetch(lambda move: _place(*move, not receipt.dataset), moves, MAX_THREADS):
                     bar.advance()
-            digest = _digest(staging)
+            digest = _digest(staging, receipt)
             # With no digest, the receipt keeps readers out, and lets the same command go on after a kill.
             receipt.write(folder)
-            for entry in _visible(folder):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            for entry in _visible(staging):
-                entry.rename(folder / entry.name)
+            _move_in(staging, folder)
             receipt.model_copy(update={"digest": digest}).write(folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -12,7 +12,8 @@ from mtdetr.data.labels import LabelSet
 from mtdetr.errors import UserError, refuse_newer_format
 from mtdetr.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `names`, and knows images by their `quick_digest`."""
 RECEIPT_NAME = ".mtdetr-labels.json"
 
 
@@ -25,7 +26,9 @@ class Receipt(BaseModel):
     dataset_id: str | None = None
     """A dataset that is made anew after its database was lost has the old name, and none of the work."""
     originals: dict[str, str] = {}
-    """By its `quick_digest`, where each reviewed image was copied from."""
+    """By its digest, where each reviewed image was copied from."""
+    names: dict[str, str] = {}
+    """Every name that a reviewed image has had here, with the image's digest."""
     corrections: Corrections | None = None
     digest: str | None = None
     """Of the files as they were written. None until all are in place."""

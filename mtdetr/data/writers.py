@@ -1,6 +1,7 @@
 """Writes labels as COCO, YOLO or Pascal VOC, laid out as their tools expect."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,11 +30,18 @@ UNFIT_FOR_VOC = re.compile(r"^\s|\s$|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\uf
 class FileNames:
     """Gives each image a name in one flat folder: its own, unless that is taken or would be misread."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, given: Mapping[str, str]) -> None:
+        """`given` has the digest of each name from earlier times. A training run may still be reading by those."""
+        self.given = dict(given)
+        self._taken = set(map(key_of, given))
         self._repeats: dict[str, int] = {}
+        self._kept: dict[str | None, list[str]] = defaultdict(list)
+        for name, digest in given.items():
+            self._kept[digest].append(name)
 
-    def choose(self, own: str) -> str:
+    def choose(self, own: str, digest: str | None) -> str:
+        if self._kept[digest]:
+            return self._kept[digest].pop(0)
         name = AWKWARD.sub("_", own if is_image(own) else f"{own}.jpg")
         stem, _, suffix = name.rpartition(".")
         key = key_of(name)
@@ -41,6 +49,8 @@ class FileNames:
             self._repeats[key] = self._repeats.get(key, 1) + 1
             name = f"{stem}-{self._repeats[key]}.{suffix}"
         self._taken.add(key_of(name))
+        if digest:
+            self.given[name] = digest
         return name
 
 
@@ -121,10 +131,10 @@ class Format:
 FORMATS = {"coco": Format("images", _coco), "yolo": Format("images/{split}", _yolo), "voc": Format("JPEGImages", _voc)}
 
 
-def renamed(splits: Splits) -> dict[str, LabelSet]:
+def renamed(splits: Splits, names: FileNames, digests: Mapping[Path, str]) -> dict[str, LabelSet]:
     """As `Format.write` takes them."""
-    names = FileNames()
-    return {
-        split: replace(labels, examples=[replace(e, path=Path(names.choose(e.path.name))) for e in labels.examples])
-        for split, labels in splits.items()
-    }
+
+    def flat(example: Example) -> Example:
+        return replace(example, path=Path(names.choose(example.path.name, digests.get(example.path))))
+
+    return {split: replace(labels, examples=list(map(flat, labels.examples))) for split, labels in splits.items()}

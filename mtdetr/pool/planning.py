@@ -16,7 +16,8 @@ from mtdetr.locations import AnyPath, Location, is_address, locate
 from mtdetr.pool.candidates import Candidates, Summaries, read_candidates
 from mtdetr.pool.choosing import Knowledge, choose
 from mtdetr.pool.duplicates import RADIUS_LIMITS, nearest
-from mtdetr.pool.known import History, named_images, run_of, summaries_of
+from mtdetr.pool.history import History, run_of
+from mtdetr.pool.known import named_images, summaries_of
 from mtdetr.pool.manifest import MANIFEST_NAME
 from mtdetr.pool.plans import LIST_NAME, Pick, store_plan, write_list
 from mtdetr.pool.reasons import explain

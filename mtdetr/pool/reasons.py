@@ -7,7 +7,7 @@ import numpy as np
 from mtdetr.pool.candidates import Candidates, Summaries
 from mtdetr.pool.choosing import Choice, Knowledge, class_evidence
 from mtdetr.pool.duplicates import nearest
-from mtdetr.pool.known import History
+from mtdetr.pool.history import History
 from mtdetr.pool.manifest import Manifest
 from mtdetr.pool.plans import Pick
 from mtdetr.pool.survey import is_survey

@@ -1,5 +1,7 @@
-"""Copies people's work from other datasets: of a pool's images that were reviewed apart, or before they were moved."""
+"""Copies people's work from other datasets: of images that were reviewed apart, have moved, or had other classes."""
 
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -7,50 +9,87 @@ from pathlib import Path
 import fiftyone as fo
 
 from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import INFO_KEY
-from mtdetr.database import Document
-from mtdetr.review.documents import IS_WORKED_ON, SENT, WORKED_ON
-from mtdetr.review.lookup import our_datasets, same_task
-from mtdetr.text import counted
+from mtdetr.data.formats.fiftyone_schema import (
+    INFO_KEY,
+    IS_WORKED_ON,
+    LABELS,
+    RECHECK,
+    REVIEWED,
+    SENT,
+    WORKED_ON,
+    boxes_in,
+    is_same_image,
+)
+from mtdetr.data.identity import has_digest
+from mtdetr.database import Document, samples_of
+from mtdetr.review.lookup import our_datasets, reviewed_classes, same_task, task_classes
+from mtdetr.text import counted, printable
 
-NO_BOXES = {"_cls": "Detections", "detections": []}
+
+def _with_twins(dataset: fo.Dataset, work: list[Document]) -> Iterator[tuple[Document, Document, bool]]:
+    """Each piece of work, this dataset's sample of its image, and whether the file is as it was for that work.
+
+    An image is at the same path, or has moved with its name and its bytes.
+    """
+    by_path, moved = {each["path"]: each for each in work}, defaultdict(list)
+    for each in work:
+        if each.get("digest") and not Path(each["path"]).exists():
+            moved[Path(each["path"]).name, each["metadata"]["size_bytes"]].append(each)
+    sizes = list({size for _, size in moved})
+    query = {"$or": [{"path": {"$in": list(by_path)}}, {"metadata.size_bytes": {"$in": sizes}, "path": {"$ne": None}}]}
+    for ours in samples_of(dataset).find(query) if work else ():
+        path = Path(ours["path"])
+        if (theirs := by_path.get(ours["path"])) is None:
+            namesakes = moved.get((path.name, ours["metadata"]["size_bytes"]), ())
+            yield from ((each, ours, True) for each in namesakes if has_digest(path, each["digest"]))
+        elif theirs["_dataset_id"] != ours["_dataset_id"] and theirs.get("carried_from") != dataset.name:
+            yield theirs, ours, is_same_image(theirs, ours["stamp"])
 
 
-def _with_namesakes(dataset: fo.Dataset, work: list[Document]) -> Iterator[tuple[Document, Document]]:
-    """Each piece of work with the sample of the same image: at the same path, or moved with its name and its bytes."""
-    moved = {
-        (each["digest"], Path(each["path"]).name): each
-        for each in work
-        if each.get("digest") and not Path(each["path"]).exists()
+def _carried(theirs: Document, ours: Document, added: set[str], dropped: set[str]) -> Document:
+    """Nobody has looked for the `added` classes, so they start from the model's boxes, and a mark no longer holds."""
+
+    def merged(their_field: str, our_field: str) -> Document:
+        kept = [box for box in boxes_in(theirs, their_field) if box.get("label") not in dropped]
+        found = [box for box in boxes_in(ours, our_field) if box.get("label") in added]
+        return {"_cls": "Detections", "detections": kept + found}
+
+    return {
+        LABELS: merged(LABELS, LABELS),
+        "proposed": merged("proposed" if theirs.get("proposed") else "predictions", "predictions"),
+        "tags": [RECHECK if added and tag == REVIEWED else tag for tag in theirs.get("tags") or []],
+        "last_modified_at": datetime.now(UTC),
     }
-    by_path = {each["path"]: each for each in work}
-    query = {"$or": [{"path": {"$in": list(by_path)}}, {"digest": {"$in": [digest for digest, _ in moved]}}]}
-    for sample in dataset._sample_collection.find(query, ["path", "stamp", "digest"]) if work else ():
-        theirs = by_path.get(sample["path"]) or moved.get((sample.get("digest"), Path(sample["path"]).name))
-        if theirs and (theirs["_dataset_id"], theirs["_id"]) != (dataset._doc.id, sample["_id"]):
-            yield theirs, sample
+
+
+def _carry(other: fo.Dataset, dataset: fo.Dataset) -> None:
+    classes, checked = task_classes(dataset), reviewed_classes(other)
+    added, dropped = classes - checked, set() if same_task(other, classes) else checked - reviewed_classes(dataset)
+    carried = away = 0
+    work = list(samples_of(other).find({"path": {"$ne": None}} | WORKED_ON))
+    for theirs, ours, same in list(_with_twins(dataset, work)):
+        # What an annotator has yet to hand in arrives in the dataset that sent it, and a copy made now would hide it.
+        if SENT in (theirs.get("tags") or ()):
+            away += 1
+            continue
+        fields = {"image_changed": bool(theirs.get("image_changed")) or not same, "carried_from": other.name}
+        # Once only, so that a mark that was taken off here doesn't come back.
+        untouched = {"_id": ours["_id"], "carried_from": None, "$expr": {"$not": IS_WORKED_ON}}
+        update = {"$set": _carried(theirs, ours, added, dropped) | fields}
+        carried += samples_of(dataset).update_one(untouched, update).modified_count
+    if carried:
+        say(f"Carried over the work on {counted(carried, 'image')} from the dataset {other.name}.")
+    if carried and added:
+        names = printable(", ".join(sorted(added)))
+        say(f"Nobody has looked for {names} there. Images that were reviewed have the tag {RECHECK}: mark them again.")
+    if away:
+        command = shlex.join(["mtdetr", "receive", other.info[INFO_KEY]["pool"]])
+        say(f"{counted(away, 'image is', 'images are')} with an annotator. Run `{command}`, then review again.")
 
 
 def carry_work(dataset: fo.Dataset) -> None:
     """Only to images that nobody has worked on here. The other dataset stays as it is."""
-    for other in our_datasets():
-        if not same_task(other, dataset.info[INFO_KEY]["classes"]):
-            continue
-        carried = 0
-        # What an annotator has yet to hand in arrives in the dataset that sent it, and a copy made now would hide it.
-        work = list(other._sample_collection.find({"path": {"$ne": None}, "tags": {"$ne": SENT}} | WORKED_ON))
-        for theirs, ours in list(_with_namesakes(dataset, work)):
-            same = theirs["stamp"] == ours["stamp"] or (ours.get("digest") or "unknown") == theirs.get("digest")
-            fields = {
-                "labels": theirs.get("labels") or NO_BOXES,
-                "proposed": theirs.get("proposed") or theirs.get("predictions") or NO_BOXES,
-                "tags": theirs.get("tags") or [],
-                "image_changed": bool(theirs.get("image_changed")) or not same,
-                "last_modified_at": datetime.now(UTC),
-            }
-            # Once only, so that a mark that was taken off here doesn't come back.
-            untouched = {"_id": ours["_id"], "carried_from": None, "$expr": {"$not": IS_WORKED_ON}}
-            update = {"$set": fields | {"carried_from": other.name}}
-            carried += dataset._sample_collection.update_one(untouched, update).modified_count
-        if carried:
-            say(f"Carried over the work on {counted(carried, 'image')} from the dataset {other.name}.")
+    classes = task_classes(dataset)
+    related = [other for other in our_datasets() if task_classes(other) <= classes or task_classes(other) >= classes]
+    for other in sorted(related, key=lambda other: not same_task(other, classes)):
+        _carry(other, dataset)

@@ -1,26 +1,23 @@
 """The FiftyOne dataset that a pool opens in: its name, fields and classes."""
 
 from collections.abc import Sequence
-from itertools import cycle
 from pathlib import Path
 
 import fiftyone as fo
-from fiftyone.core.odm.dataset import ActiveFields, SidebarGroupDocument
 
 from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import FORMAT_VERSION, INFO_KEY, LABELS, REVIEWED, declared_classes
+from mtdetr.data.formats.fiftyone_schema import FORMAT_VERSION, INFO_KEY, LABELS, REVIEWED, declared_classes
 from mtdetr.data.labels import LabelSet
+from mtdetr.database import samples_of
 from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
 from mtdetr.review.lookup import datasets_of, model_classes, opened_pools, our_datasets, shares_an_image
 from mtdetr.text import counted, printable, slug
 
-# The App's own choice is a hash of the name, which often gives two classes nearly the same colour.
-CLASS_COLORS = ("#ff3b30", "#00c853", "#2979ff", "#ffab00", "#d500f9", "#00b8d4", "#ff80ab", "#8d6e63", "#aeea00")
 FIELDS = {
     "path": (fo.StringField, "The image, as the pool names it"),
     "stamp": (fo.StringField, "The image's size and time"),
-    "digest": (fo.StringField, "Recognises the image if its time changes"),
+    "digest": (fo.StringField, "Recognises the image if its time or its folder changes"),
     "pool_id": (fo.StringField, "Set for the images of the pool that was opened last"),
     "uncertainty": (fo.FloatField, "From 0 to 1"),
     "plan_rank": (fo.IntField, "Its place in the latest plan"),
@@ -33,11 +30,6 @@ BOX_FIELDS = {
     "predictions": "The model's boxes",
     LABELS: "The boxes to correct",
     "proposed": "An earlier model's boxes, from which the corrections started",
-}
-SIDEBAR = {
-    "tags": ["tags", "_label_tags"],
-    "boxes": [LABELS, "predictions", "proposed"],
-    "review": ["plan_rank", "plan_reason", "uncertainty", "confused", "duplicate_group", "image_changed", "path"],
 }
 INDEXES = ("path", "tags", "uncertainty", "plan_rank", "duplicate_group")
 
@@ -54,14 +46,14 @@ def open_dataset(pool: Pool, classes: Sequence[str] = ()) -> fo.Dataset:
     else:
         for other in our_datasets():
             if shares_an_image(other, pool):
-                say(f"The dataset {other.name} has some of these images, but other classes. Its work stays there.")
+                say(f"The dataset {other.name} has some of these images, but other classes. It stays as it is.")
         title = slug(_absolute(pool).name, "A-Za-z0-9")[:60] or "pool"
         name = f"{title}-{pool.manifest.id}"
         dataset = fo.load_dataset(name) if fo.dataset_exists(name) else fo.Dataset(name, persistent=True)
     _add_fields(dataset)
     _describe(dataset, pool, classes)
     _offer_classes(dataset, classes)
-    _arrange(dataset)
+    dataset.save()
     return dataset
 
 
@@ -69,7 +61,7 @@ def _mention_new_classes(dataset: fo.Dataset, classes: Sequence[str]) -> None:
     """Only people know whether the images that they have finished show any."""
     known = declared_classes(dataset, LABELS)
     new = ", ".join(name for name in dict.fromkeys(classes) if name not in known)
-    if known and new and (marked := dataset._sample_collection.count_documents({"tags": REVIEWED})):
+    if known and new and (marked := samples_of(dataset).count_documents({"tags": REVIEWED})):
         images = counted(marked, "reviewed image")
         say(printable(f"New classes: {new}. Where the {images} so far show any, add boxes, or they are background."))
 
@@ -129,26 +121,3 @@ def _offer_classes(dataset: fo.Dataset, named: Sequence[str]) -> None:
     dataset.activate_label_schemas(LABELS)
     if not classes:
         say("There is no model yet, so there are no classes to choose from. Name them with --classes cat,dog.")
-
-
-def _arrange(dataset: fo.Dataset) -> None:
-    """The App's sidebar and colours, as far as people have not chosen their own."""
-    config = dataset.app_config
-    config.active_fields = config.active_fields or ActiveFields(paths=[LABELS, "tags"], exclude=False)
-    if not config.sidebar_groups:
-        shown = {path for paths in SIDEBAR.values() for path in paths}
-        rest = [path for group in config.default_sidebar_groups(dataset) for path in group.paths if path not in shown]
-        metadata = [path for path in rest if path.startswith("metadata.")]
-        folded = {"metadata": metadata, "more": [path for path in rest if path not in metadata]}
-        config.sidebar_groups = [
-            SidebarGroupDocument(name=name, paths=paths, expanded=name in SIDEBAR)
-            for name, paths in (SIDEBAR | folded).items()
-        ]
-    ours = {"path": LABELS, "colorByAttribute": "label", "valueColors": []}
-    config.color_scheme = config.color_scheme or fo.ColorScheme(color_by="value", fields=[ours])
-    for field in (field for field in config.color_scheme.fields or [] if field["path"] == LABELS):
-        colors = field.get("valueColors") or []
-        taken = {entry["value"] for entry in colors}
-        pairs = zip(dataset.default_classes, cycle(CLASS_COLORS))
-        field["valueColors"] = [*colors, *({"value": n, "color": color} for n, color in pairs if n not in taken)]
-    dataset.save()

@@ -20,20 +20,21 @@ from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError
 
 from mtdetr.console import progress, say
-from mtdetr.data.formats.fiftyone_samples import stamp_text
-from mtdetr.data.identity import quick_digest
+from mtdetr.data.formats.fiftyone_schema import IS_WORKED_ON, STARTING_POINT, copy_of, is_same_image, stamp_text
+from mtdetr.data.identity import file_digest, is_quick
 from mtdetr.data.prefetch import prefetch
-from mtdetr.database import Document
+from mtdetr.database import Document, id_of, samples_of
 from mtdetr.errors import ImageError
 from mtdetr.locations import Stamp, is_address
 from mtdetr.pool.rows import Row, from_batch
 from mtdetr.pool.store import Pool
-from mtdetr.review.documents import IS_WORKED_ON, STARTING_POINT, copy_of, model_fields
+from mtdetr.review.documents import model_fields
 from mtdetr.review.previews import file_to_show, preview_path
 from mtdetr.text import counted
 
 Write = InsertOne | UpdateOne
 
+KNOWN_FIELDS = ["path", "stamp", "digest", "filepath", "pool_id"]
 DUPLICATE_KEY = 11000
 BATCHES_AHEAD = 1
 """It is read and prepared while the database takes the one before."""
@@ -41,12 +42,12 @@ BATCHES_AHEAD = 1
 
 def import_pool(pool: Pool, dataset: fo.Dataset) -> int:
     """Adds new images, and renews those whose file or model has changed. Returns how many of both there were."""
-    samples, dataset_id = dataset._sample_collection, dataset._doc.id
+    samples, dataset_id = samples_of(dataset), id_of(dataset)
     imported = left_out = 0
 
     def writes_for(batch: pa.RecordBatch) -> tuple[int, list[Write | None]]:
         query = {"path": {"$in": batch["path"].to_pylist()}}
-        known = {each["path"]: each for each in samples.find(query, ["path", "stamp", "filepath", "pool_id"])}
+        known = {each["path"]: each for each in samples.find(query, KNOWN_FIELDS)}
         return len(batch), list(_writes(pool, batch, known, dataset_id))
 
     with progress("Importing", pool.count(), "images") as bar:
@@ -79,19 +80,28 @@ def _writes(
 ) -> Iterator[Write | None]:
     """None for an image that is no longer the one that its row describes."""
     for row in from_batch(batch, pool.manifest):
-        if row.path in known and _is_current(pool, row, known[row.path]):
+        sample = known.get(row.path, {})
+        if _is_current(pool, row, sample):
             continue
-        if (picture := _picture_fields(pool, row)) is None:
+        if (picture := _picture_fields(pool, row, _valid_digest(row, sample))) is None:
             yield None
         else:
             fields = picture | model_fields(row.result)
             # Encoded at once: as a batch of Python objects, they would keep the garbage collector as busy as all else.
             fields |= {name: RawBSONDocument(encode(fields[name])) for name in ("predictions", "labels")}
-            yield _renewal(row, fields) if row.path in known else _insertion(row, fields, dataset_id)
+            yield _renewal(sample, fields) if sample else _insertion(row, fields, dataset_id)
+
+
+def _valid_digest(row: Row, sample: Document) -> str | None:
+    """The one that the sample has, if it saves reading the file again."""
+    digest = sample.get("digest")
+    return digest if sample.get("stamp") == stamp_text(row.stamp) and not is_quick(digest) else None
 
 
 def _is_current(pool: Pool, row: Row, sample: Document) -> bool:
     if sample.get("stamp") != stamp_text(row.stamp) or sample.get("pool_id") != pool.manifest.id:
+        return False
+    if is_quick(sample.get("digest")):
         return False
     if sample["filepath"] == row.path:
         return True
@@ -99,14 +109,14 @@ def _is_current(pool: Pool, row: Row, sample: Document) -> bool:
     return sample["filepath"] == str(preview) and (is_address(row.path) or preview.exists())
 
 
-def _picture_fields(pool: Pool, row: Row) -> Document | None:
+def _picture_fields(pool: Pool, row: Row, digest: str | None) -> Document | None:
     if is_address(row.path):  # The App's server fetches it when it is first looked at.
-        shown, digest = preview_path(pool.path, row), None
+        shown = preview_path(pool.path, row)
     elif Stamp.of(row.path) != row.stamp:
         return None
     else:
         try:
-            shown, digest = file_to_show(pool.path, row), quick_digest(Path(row.path))
+            shown, digest = file_to_show(pool.path, row), digest or file_digest(Path(row.path))
         except ImageError:
             return None
     metadata = {
@@ -143,12 +153,11 @@ def _insertion(row: Row, fields: Document, dataset_id: ObjectId) -> InsertOne:
     return InsertOne(own | fields)
 
 
-def _renewal(row: Row, fields: Document) -> UpdateOne:
-    same_image = [{"$eq": ["$stamp", fields["stamp"]]}, {"$eq": ["$digest", fields["digest"] or "unknown"]}]
-    changed = {"$or": ["$image_changed", {"$not": {"$or": same_image}}]}
+def _renewal(sample: Document, fields: Document) -> UpdateOne:
+    changed = {"$or": ["$image_changed", not is_same_image(sample, fields["stamp"])]}
     # `proposed` is set for the images that people have worked on, and tells the later steps to leave them.
     remember = {"proposed": {"$cond": [IS_WORKED_ON, STARTING_POINT, "$$REMOVE"]}}
     renew = {name: {"$literal": value} for name, value in fields.items() if name != "labels"}
     flag = {"image_changed": {"$and": ["$proposed", changed]}}
     restart = {"labels": {"$cond": ["$proposed", "$labels", copy_of("$predictions")]}}
-    return UpdateOne({"path": row.path}, [{"$set": remember}, {"$set": renew | flag}, {"$set": restart}])
+    return UpdateOne({"path": sample["path"]}, [{"$set": remember}, {"$set": renew | flag}, {"$set": restart}])

@@ -9,18 +9,20 @@ import numpy as np
 
 from mtdetr.console import progress, say
 from mtdetr.data.corrections import Corrections
-from mtdetr.data.formats.fiftyone_samples import LABELS, REVIEWED, declared_classes, read_samples
+from mtdetr.data.formats.fiftyone_samples import read_samples, unmarked_work
+from mtdetr.data.formats.fiftyone_schema import (
+    LABELS,
+    declared_classes,
+)
 from mtdetr.data.label_folder import write_label_folder
 from mtdetr.data.labels import Example, Fault, LabelSet, Skipped
 from mtdetr.data.receipt import Receipt
 from mtdetr.data.writers import FORMATS, Splits
-from mtdetr.database import connected, may_exist
+from mtdetr.database import connected, id_of, may_exist
 from mtdetr.errors import UserError
 from mtdetr.locations import AnyPath, Location, Stamp, is_address, located
 from mtdetr.pool.store import Pool, PoolSource, open_filled_pool
-from mtdetr.review.documents import IS_EDITED
 from mtdetr.review.lookup import datasets_of, model_classes, reviewed_samples
-from mtdetr.text import counted
 
 if TYPE_CHECKING:
     import fiftyone as fo
@@ -99,15 +101,11 @@ def _predicted(pool: Pool, threshold: float | None) -> tuple[LabelSet, dict[Path
 def write_reviewed(datasets: Sequence["fo.Dataset"], format: str, out: Path) -> Labels:
     home = datasets[0]
     samples = reviewed_samples(datasets)
-    unmarked = home._sample_collection.count_documents({"tags": {"$ne": REVIEWED}, "$expr": IS_EDITED})
-    # In an open image, the App's own tag button tags the boxes.
-    edited = f"{counted(unmarked, 'image has', 'images have')} edits or tagged boxes but no {REVIEWED} mark. "
+    unmarked = unmarked_work(home)
     if not samples:
-        raise UserError(
-            f"No image of the dataset {home.name} is marked reviewed.\n{edited * bool(unmarked)}{HOW_TO_MARK}"
-        )
+        raise UserError(f"No image of the dataset {home.name} is marked reviewed.\n{unmarked}{HOW_TO_MARK}")
     if unmarked:
-        say(f"{edited}Only marked images are written.")
+        say(f"{unmarked}Only marked images are written.")
     splits, corrections = read_samples(samples, LABELS, declared_classes(home, LABELS))
     return _write(splits, format, out, dataset=home, corrections=corrections)
 
@@ -131,7 +129,7 @@ def _write(
         raise UserError("The reviewed images have no boxes and no classes. Name some with `mtdetr review --classes`.")
     receipt = Receipt(classes=first.classes, category_ids=first.category_ids, corrections=corrections)
     if dataset is not None:
-        receipt.dataset, receipt.dataset_id = dataset.name, str(dataset._doc.id)
+        receipt.dataset, receipt.dataset_id = dataset.name, str(id_of(dataset))
     write_label_folder(filled, out.expanduser(), format, receipt, remote)
     examples = [example for each in filled.values() for example in each.examples]
     skipped = [item for each in splits.values() for item in each.skipped]

@@ -1,20 +1,24 @@
 """Finds the datasets that hold people's work on a pool's images.
 
-Work belongs to the images. So a retrained model's pool opens the dataset that its images are in already, and only the
-model's part of it is replaced.
+Work belongs to the images and the classes. So a retrained model's pool opens the dataset that its images are in
+already, and only the model's part of it is replaced.
 """
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import INFO_KEY, REVIEWED, own_record
-from mtdetr.database import Document, connected, may_exist
-from mtdetr.errors import UserError
+from mtdetr.data.formats.fiftyone_schema import (
+    INFO_KEY,
+    LABELS,
+    REVIEWED,
+    SENT,
+    WORKED_ON,
+    declared_classes,
+    own_record,
+)
+from mtdetr.database import Document, samples_of
 from mtdetr.pool.store import Pool
 from mtdetr.pool.survey import is_survey
-from mtdetr.review.documents import SENT, WORKED_ON
 
 if TYPE_CHECKING:
     import fiftyone as fo
@@ -47,22 +51,32 @@ def our_datasets() -> list["fo.Dataset"]:
     return [fo.load_dataset(name, reload=True) for name in reversed(names)]
 
 
+def task_classes(dataset: "fo.Dataset") -> set[str]:
+    """Those of the models that it has shown, or those that were named for its first batch."""
+    return set(dataset.info[INFO_KEY].get("classes", ()))
+
+
+def reviewed_classes(dataset: "fo.Dataset") -> set[str]:
+    """What its marks speak for: the classes that the App offers, and any others that people have drawn."""
+    drawn = samples_of(dataset).distinct(f"{LABELS}.detections.label", {"tags": REVIEWED})
+    return {*declared_classes(dataset, LABELS), *filter(None, drawn)}
+
+
 def same_task(dataset: "fo.Dataset", classes: Collection[str]) -> bool:
-    """An image that was reviewed for cars is no truth about faces. Classes may only have been added or dropped."""
-    theirs = set(dataset.info[INFO_KEY].get("classes", ()))
-    return theirs.issubset(classes) or theirs.issuperset(classes)
+    """An image that was reviewed for cats is no truth about dogs, so a class must have been added in review itself."""
+    return not classes or task_classes(dataset) <= set(classes) <= reviewed_classes(dataset)
 
 
 def shares_an_image(dataset: "fo.Dataset", pool: Pool) -> bool:
     queries = ({"path": {"$in": batch["path"].to_pylist()}} for batch in pool.batches(["path"]))
-    return any(dataset._sample_collection.find_one(query, ["_id"]) for query in queries)
+    return any(samples_of(dataset).find_one(query, ["_id"]) for query in queries)
 
 
 def datasets_of(pool: Pool, named_classes: Sequence[str] = ()) -> list["fo.Dataset"]:
     """The first is the one to open. There are more if the pool joins images that were reviewed apart."""
     datasets = our_datasets()
     found = [dataset for dataset in datasets if pool.manifest.id in opened_pools(dataset.info[INFO_KEY])][:1]
-    classes = model_classes(pool) or named_classes or [name for own in found for name in own.info[INFO_KEY]["classes"]]
+    classes = (found and task_classes(found[0])) or model_classes(pool) or named_classes
     others = (dataset for dataset in datasets if dataset not in found and same_task(dataset, classes))
     found += [dataset for dataset in others if shares_an_image(dataset, pool)]
     for dataset in found:
@@ -74,10 +88,10 @@ def reviewed_samples(datasets: Sequence["fo.Dataset"], fields: list[str] | None 
     """Where people have worked on an image in two of the datasets, the earlier in the list counts."""
     found: list[Document] = []
     for place, dataset in enumerate(datasets):
-        samples = list(dataset._sample_collection.find({"tags": REVIEWED}, fields).sort("last_modified_at"))
+        samples = list(samples_of(dataset).find({"tags": REVIEWED}, fields).sort("last_modified_at"))
         paths = [sample["path"] for sample in samples if "path" in sample]
         query = {"path": {"$in": paths}, "$or": [WORKED_ON, {"carried_from": {"$ne": None}}]}
-        settled = {path for earlier in datasets[:place] for path in earlier._sample_collection.distinct("path", query)}
+        settled = {path for earlier in datasets[:place] for path in samples_of(earlier).distinct("path", query)}
         found += [sample for sample in samples if sample.get("path") not in settled]
     return found
 
@@ -85,28 +99,5 @@ def reviewed_samples(datasets: Sequence["fo.Dataset"], fields: list[str] | None 
 def taken_paths(datasets: Sequence["fo.Dataset"]) -> set[str]:
     """Of the images that need no annotator: those that have one, and reviewed ones unless their file has changed."""
     samples = reviewed_samples(datasets, ["path", "image_changed"])
-    sent = {path for dataset in datasets for path in dataset._sample_collection.distinct("path", {"tags": SENT})}
+    sent = {path for dataset in datasets for path in samples_of(dataset).distinct("path", {"tags": SENT})}
     return sent | {sample["path"] for sample in samples if "path" in sample and not sample.get("image_changed")}
-
-
-def reviewed_paths(pool: Pool) -> set[str]:
-    """`taken_paths` for those who may never have used FiftyOne, and must not wait for it or need it."""
-    if not may_exist():
-        return set()
-    try:
-        with connected():
-            return taken_paths(datasets_of(pool))
-    except UserError as error:
-        say(f"Images that were reviewed can't be looked up, and may be chosen again. {error}")
-        return set()
-
-
-def show_latest_plan(pool: Pool) -> None:
-    """For an App that has this pool open already. Any other gets the plan when `review` starts it."""
-    if may_exist():
-        with suppress(UserError), connected():  # `reviewed_paths` has said why.
-            from mtdetr.review.workspace import show_plan
-
-            for dataset in our_datasets():
-                if dataset.info[INFO_KEY].get("pool_id") == pool.manifest.id:
-                    show_plan(pool, dataset)

@@ -9,18 +9,23 @@ import fiftyone as fo
 from bson import ObjectId
 from fiftyone.operators import ExecutionContext, Operator, OperatorConfig, types
 
-from mtdetr.data.formats.fiftyone_samples import INFO_KEY, REVIEWED
+from mtdetr.data.formats.fiftyone_samples import unmarked_work
+from mtdetr.data.formats.fiftyone_schema import INFO_KEY, RECHECK, REVIEWED
 from mtdetr.data.labels import tally
+from mtdetr.database import samples_of
 from mtdetr.errors import UserError
 from mtdetr.text import counted
 
 FORMAT_NAMES = {"coco": "COCO", "yolo": "YOLO", "voc": "Pascal VOC"}
 
 
-def mark_reviewed(dataset: fo.Dataset, ids: list[str]) -> None:
+def mark_reviewed(dataset: fo.Dataset, ids: list[str]) -> int:
+    """How many of `ids` are images of the dataset. Those of a view of patches are not."""
+    samples, chosen = samples_of(dataset), {"_id": {"$in": list(map(ObjectId, ids))}}
     # `last_modified_at` stays: the App refuses to save an edit that it is still holding once that has changed.
-    update = {"$addToSet": {"tags": REVIEWED}, "$set": {"image_changed": False}}
-    dataset._sample_collection.update_many({"_id": {"$in": list(map(ObjectId, ids))}}, update)
+    marked = samples.update_many(chosen, {"$addToSet": {"tags": REVIEWED}, "$set": {"image_changed": False}})
+    samples.update_many(chosen, {"$pull": {"tags": RECHECK}})
+    return marked.matched_count
 
 
 def plan_next_batch(dataset: fo.Dataset, budget: int) -> int:
@@ -83,11 +88,10 @@ class MarkReviewed(_Ours):
     async def execute(self, context: ExecutionContext) -> None:
         """On the server's own loop: in a thread, it could fall between the reading and the saving of an edit."""
         ids = [context.current_sample] if context.current_sample else context.selected
-        if not ids:
-            context.ops.notify("Open an image or select some first.", variant="warning")
+        if not (marked := mark_reviewed(context.dataset, ids)):
+            context.ops.notify("Open a whole image or select some first.", variant="warning")
             return
-        mark_reviewed(context.dataset, ids)
-        context.ops.notify(f"Marked {counted(len(ids), 'image')} reviewed.", variant="success")
+        context.ops.notify(f"Marked {counted(marked, 'image')} reviewed.", variant="success")
         if not context.current_sample:  # With an image open, the grid stays as it is, so that the arrow leads on.
             context.ops.clear_selected_samples()
             context.ops.reload_dataset()
@@ -150,7 +154,7 @@ class ExportReviewed(_Ours):
             datasets = _with_related(context.dataset)
             written = write_reviewed(datasets, context.params["format"], Path(context.params["out"]))
             left_out = f" Skipped: {tally(written.skipped)}." * bool(written.skipped)
-            return f"Wrote {written.path}. {written.corrections}.{left_out}"
+            return f"Wrote {written.path}. {written.corrections}.{left_out} {unmarked_work(context.dataset)}".strip()
 
         await self.reporting(context, work)
 

@@ -4,18 +4,18 @@ import hashlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import LABELS, REVIEWED, boxes_in, declared_classes
-from mtdetr.database import Document, connected
+from mtdetr.data.formats.fiftyone_schema import LABELS, RECHECK, REVIEWED, SENT, boxes_in, declared_classes
+from mtdetr.database import Document, connected, samples_of
 from mtdetr.errors import UserError
 from mtdetr.pool.store import PoolSource, open_filled_pool
-from mtdetr.review.documents import SENT
 from mtdetr.review.lookup import datasets_of
 from mtdetr.review.previews import fetch_preview
-from mtdetr.review.tools import TOOLS
+from mtdetr.review.tools import TOOLS, Tool
 from mtdetr.text import counted
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Received:
     """That this call brought home."""
     waiting: int
     conflicts: list[str]
-    """Images that were edited in FiftyOne too, and keep those boxes."""
+    """Images that were edited or marked in FiftyOne too, and keep those boxes."""
 
 
 def _ticket(key: str, sample: Document) -> str:
@@ -60,31 +60,78 @@ def send(pool: PoolSource | None = None, *, to: str, url: str) -> Sent:
         tool.check_credentials()
         dataset, _ = prepare(opened)
         with taking_turns():
-            collection = dataset._sample_collection
+            _take_back_unsent(dataset)
             query = {"plan_rank": {"$gt": 0}, "tags": {"$nin": [REVIEWED, SENT]}}
-            samples = list(collection.find(query).sort("plan_rank"))
+            samples = list(samples_of(dataset).find(query).sort("plan_rank"))
             if not samples:
                 raise UserError("No planned image is left that is neither reviewed nor sent. Run `mtdetr plan`.")
-            if not (classes := list(declared_classes(dataset, LABELS))):
-                raise UserError("There are no classes to annotate. Name them once with `mtdetr review --classes`.")
-            for sample in samples:
-                fetch_preview(sample)
-            say(f"Sending {counted(len(samples), 'image')} to {urlsplit(url).netloc}.")
+            samples = _first_upload(samples, tool)
             key = f"mtdetr_{datetime.now(UTC):%Y%m%d_%H%M%S_%f}"
-            view = dataset.select([str(sample["_id"]) for sample in samples], ordered=True)
-            try:
-                with tool.talking_to(url):
-                    results = view.annotate(
-                        key, backend=to, url=url, label_field=LABELS, classes=classes, attributes=False, **tool.options
-                    )
-            except BaseException:
-                if dataset.has_annotation_run(key):
-                    dataset.delete_annotation_run(key)
-                raise
-            for sample in samples:
-                update = {"$addToSet": {"tags": SENT}, "$set": {SENT: _ticket(key, sample)}}
-                collection.update_one({"_id": sample["_id"]}, update)
+            results = _upload(dataset, samples, key, tool, url)
     return Sent(len(samples), url + tool.page(results), key)
+
+
+def _first_upload(samples: list[Document], tool: Tool) -> list[Document]:
+    """As many as the tool takes at once, with their files in place."""
+    size = 0
+    for count, sample in enumerate(samples):
+        fetch_preview(sample)
+        size += Path(sample["filepath"]).stat().st_size
+        if count and (count >= tool.most_images or size > tool.most_bytes):
+            say(f"{tool.name} takes only {count:,} of the {len(samples):,} images at once. Send again for the rest.")
+            return samples[:count]
+    return samples
+
+
+def _upload(dataset: "fo.Dataset", samples: list[Document], key: str, tool: Tool, url: str) -> Any:
+    """The images are tagged first, so that whenever FiftyOne has stored the run's results, `receive` finds them."""
+    # FiftyOne would leave out a box of any other class, which would then come home as deleted.
+    drawn = [box["label"] for sample in samples for box in boxes_in(sample, LABELS) if box.get("label")]
+    if not (classes := list(dict.fromkeys([*declared_classes(dataset, LABELS), *drawn]))):
+        raise UserError("There are no classes to annotate. Name them once with `mtdetr review --classes`.")
+    say(f"Sending {counted(len(samples), 'image')} to {urlsplit(url).netloc}.")
+    view = dataset.select([str(sample["_id"]) for sample in samples], ordered=True)
+    try:
+        for sample in samples:
+            update = {"$addToSet": {"tags": SENT}, "$set": {SENT: _ticket(key, sample)}}
+            samples_of(dataset).update_one({"_id": sample["_id"]}, update)
+        with tool.talking_to(url):
+            return view.annotate(
+                key,
+                backend=tool.backend,
+                url=url,
+                label_field=LABELS,
+                classes=classes,
+                attributes=False,
+                **tool.options,
+            )
+    except BaseException:
+        _take_back_unsent(dataset)
+        raise
+
+
+def _waiting_runs(dataset: "fo.Dataset") -> list[str]:
+    tickets = samples_of(dataset).distinct(SENT, {"tags": SENT})
+    return sorted({ticket.split()[0] for ticket in tickets if ticket})
+
+
+def _results(dataset: "fo.Dataset", key: str) -> Any:
+    """None until the upload is complete. The server is not asked."""
+    if not dataset.has_annotation_run(key):
+        return None
+    # Unless it is told the address again, FiftyOne sends the credentials to its makers' default one.
+    return dataset.load_annotation_results(key, cache=False, url=dataset.get_annotation_info(key).config.url)
+
+
+def _take_back_unsent(dataset: "fo.Dataset") -> None:
+    """The images of an upload that failed or was killed. Nothing can come home from that."""
+    dataset.reload()  # Another command's run must not be taken for a missing one.
+    for key in _waiting_runs(dataset):
+        if _results(dataset, key) is None:
+            if dataset.has_annotation_run(key):
+                dataset.delete_annotation_run(key)
+            taken = samples_of(dataset).update_many(_sent_with(key), {"$pull": {"tags": SENT}}).modified_count
+            say(f"An upload of {counted(taken, 'image')} did not finish. Delete whatever it left on the server.")
 
 
 def receive(pool: PoolSource | None = None) -> Received:
@@ -94,12 +141,10 @@ def receive(pool: PoolSource | None = None) -> Received:
         from mtdetr.review.preparing import taking_turns
 
         with taking_turns():
-            runs = [
-                (dataset, key)
-                for dataset in datasets_of(opened)
-                for key in dataset.list_annotation_runs()
-                if dataset._sample_collection.find_one(_sent_with(key) | {"tags": SENT}, ["_id"])
-            ]
+            datasets = datasets_of(opened)
+            for dataset in datasets:
+                _take_back_unsent(dataset)
+            runs = [(dataset, key) for dataset in datasets for key in _waiting_runs(dataset)]
             if not runs:
                 raise UserError(f"No image of {opened.path} is waiting for an annotator. `mtdetr send` sends the plan.")
             parts = [_receive(dataset, key) for dataset, key in runs]
@@ -108,31 +153,30 @@ def receive(pool: PoolSource | None = None) -> Received:
 
 
 def _sent_with(key: str) -> Document:
-    return {SENT: {"$regex": f"^{re.escape(key)} "}}
+    return {"tags": SENT, SENT: {"$regex": f"^{re.escape(key)} "}}
 
 
 def _receive(dataset: "fo.Dataset", key: str) -> Received:
     """Not by `load_annotations`, which takes unfinished images too, and overwrites what was edited here since."""
     import fiftyone as fo
 
-    # Unless it is told the address again, FiftyOne sends the credentials to its makers' default one.
-    stored = dataset._doc.annotation_runs[key].config
-    tool = TOOLS[stored["method"]]
+    results = _results(dataset, key)
+    tool = TOOLS[results.config.method]
     tool.check_credentials()
-    with tool.talking_to(stored["url"]):
-        results = dataset.load_annotation_results(key, cache=False, url=stored["url"])
+    with tool.talking_to(results.config.url):
         finished = tool.finished(results)
-    collection, taken, waiting, conflicts = dataset._sample_collection, 0, 0, []
-    for sample in list(collection.find(_sent_with(key) | {"tags": SENT})):
+    collection, taken, waiting, conflicts = samples_of(dataset), 0, 0, []
+    for sample in list(collection.find(_sent_with(key))):
         if str(sample["_id"]) not in finished:
             waiting += 1
             continue
         size = sample["metadata"]["width"], sample["metadata"]["height"]
         boxes = [tool.upright(box, size) for box in finished[str(sample["_id"])]]
         fields = {LABELS: fo.Detections(detections=boxes).to_dict(), "last_modified_at": datetime.now(UTC)}
-        fields["tags"] = [*(tag for tag in sample["tags"] if tag not in (SENT, REVIEWED)), REVIEWED]
-        as_read = {"_id": sample["_id"], "last_modified_at": sample["last_modified_at"]}
-        if sample[SENT] == _ticket(key, sample) and collection.update_one(as_read, {"$set": fields}).modified_count:
+        fields["tags"] = [*(tag for tag in sample["tags"] if tag not in (SENT, RECHECK)), REVIEWED]
+        as_read = {name: sample[name] for name in ("_id", "tags", "last_modified_at")}
+        untouched = sample[SENT] == _ticket(key, sample) and REVIEWED not in sample["tags"]
+        if untouched and collection.update_one(as_read, {"$set": fields}).modified_count:
             taken += 1
         else:
             conflicts.append(sample["path"])

@@ -5,6 +5,7 @@ import fiftyone.brain
 import numpy as np
 from sklearn.manifold import TSNE
 
+from mtdetr.database import samples_of
 from mtdetr.model.result import Floats
 from mtdetr.pool.plans import latest_plan
 from mtdetr.pool.rows import embeddings
@@ -41,7 +42,7 @@ def show_embeddings(pool: Pool, dataset: fo.Dataset) -> None:
     for batch in pool.batches(["path", "embedding"]):
         paths, drawn = batch["path"].to_pylist(), random.random(len(batch)) < share
         rows = {path: row for row, path in enumerate(paths) if drawn[row] or path in planned}
-        samples = list(dataset._sample_collection.find({"path": {"$in": list(rows)}}, ["path"]))
+        samples = list(samples_of(dataset).find({"path": {"$in": list(rows)}}, ["path"]))
         ids += [str(sample["_id"]) for sample in samples]
         vectors.append(embeddings(batch["embedding"])[[rows[sample["path"]] for sample in samples]])
     if dataset.has_brain_run(BRAIN_KEY):

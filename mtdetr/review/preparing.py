@@ -9,13 +9,13 @@ from filelock import Timeout
 from platformdirs import user_cache_path
 
 from mtdetr.console import say
-from mtdetr.data.formats.fiftyone_samples import INFO_KEY
+from mtdetr.data.formats.fiftyone_schema import INFO_KEY
 from mtdetr.files import locked
 from mtdetr.pool.store import Pool
 from mtdetr.review.carrying import carry_work
 from mtdetr.review.dataset import open_dataset
 from mtdetr.review.importing import import_pool
-from mtdetr.review.workspace import save_views, show_duplicates, show_plan
+from mtdetr.review.workspace import arrange, save_views, show_duplicates, show_plan
 
 
 @contextmanager
@@ -37,16 +37,17 @@ def prepare(pool: Pool, classes: Sequence[str] = ()) -> tuple[fo.Dataset, int]:
         dataset = open_dataset(pool, classes)
         contents = hashlib.sha256(repr([pool.manifest.id, *(part.name for part in pool.parts())]).encode()).hexdigest()
         imported = import_pool(pool, dataset)
+        carry_work(dataset)
         if imported or dataset.info[INFO_KEY].get("prepared") != contents:
             from mtdetr.review.plot import show_embeddings  # scikit-learn takes a second to import.
 
-            carry_work(dataset)
             say("Looking for near-duplicates, and plotting the embeddings.")
             show_duplicates(pool, dataset)
             show_embeddings(pool, dataset)
             dataset.info[INFO_KEY]["prepared"] = contents
             dataset.save()
         show_plan(pool, dataset)
+        arrange(dataset)
         save_views(dataset)
         dataset.reload()
     return dataset, imported

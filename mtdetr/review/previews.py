@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from PIL import ExifTags, Image
 from platformdirs import user_cache_path
 
-from mtdetr.data.formats.fiftyone_samples import stamp_text
-from mtdetr.data.images import read_image
+from mtdetr.data.formats.fiftyone_schema import stamp_text
+from mtdetr.data.images import opened, read_image
 from mtdetr.data.orientation import CORRECTIONS, correction
 from mtdetr.database import Document
 from mtdetr.errors import ImageError
@@ -40,7 +40,7 @@ def preview_path(pool: Location, row: "Row") -> Path:
 
 def _shows_upright(path: Path) -> bool:
     # What can't be told from its header gets a copy, and making that names the fault.
-    with suppress(Exception), Image.open(path) as image:
+    with suppress(ImageError), opened(path) as image:
         if image.format not in BROWSER_FORMATS or path.suffix.lower() not in BROWSER_SUFFIXES:
             return False
         if "exif" not in image.info and "xmp" not in image.info and image.format == "JPEG":

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mtdetr.data.formats.fiftyone_samples import INFO_KEY, LABELS
+from mtdetr.data.formats.fiftyone_schema import INFO_KEY, LABELS
 from mtdetr.errors import UserError
 from mtdetr.files import write_text
 from mtdetr.review.ports import LOOPBACK

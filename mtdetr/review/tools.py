@@ -1,17 +1,19 @@
 """What differs between CVAT and Label Studio, around FiftyOne's own integration of each."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from math import cos, radians, sin
+from math import cos, inf, radians, sin
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mtdetr.data.formats.fiftyone_samples import LABELS
+from mtdetr.console import say
+from mtdetr.data.formats.fiftyone_schema import LABELS
 from mtdetr.data.formats.turning import around_rotated
 from mtdetr.data.images import Size
 from mtdetr.errors import UserError
-from mtdetr.text import one_line
+from mtdetr.text import counted, one_line
 
 if TYPE_CHECKING:
     import fiftyone as fo
@@ -25,6 +27,8 @@ class Tool(ABC):
     backend: str
     credentials: tuple[str, ...]
     options: ClassVar[dict[str, Any]] = {}
+    most_images = most_bytes = inf
+    """In one upload."""
 
     def check_credentials(self) -> None:
         """FiftyOne would ask for them on stdin, which hangs a script."""
@@ -92,20 +96,36 @@ class Cvat(Tool):
         return f"/tasks/{results.task_ids[0]}"
 
     def finished(self, results: Any) -> dict[str, list["fo.Detection"]]:
-        api, found = results.connect_to_api(), set()
+        api, drawn = results.connect_to_api(), {}
         for task in filter(api.task_exists, results.task_ids):
-            for job in (api.get(api.taskless_job_url(job)).json() for job in results.job_ids[task]):
-                if "completed" in (job.get("state"), job.get("status")):
-                    frames = set(range(job["start_frame"], job["stop_frame"] + 1))
-                    # An annotator deletes a frame to set it aside, which doesn't say that it has no objects.
-                    frames -= set(api.get(api.task_data_meta_url(task)).json().get("deleted_frames", ()))
-                    found |= {results.frame_id_map[task][frame]["sample_id"] for frame in frames}
-        boxes = results.backend.download_annotations(results).get(LABELS, {}).get("detections", {}) if found else {}
-        return {sample: list(boxes.get(sample, {}).values()) for sample in found}
+            for job in results.job_ids[task]:
+                for frame, count in self._shapes_handed_in(api, task, job).items():
+                    drawn[results.frame_id_map[task][frame]["sample_id"]] = count
+        boxes = results.backend.download_annotations(results).get(LABELS, {}).get("detections", {}) if drawn else {}
+        # FiftyOne drops ellipses, lines, points and classes that were added in CVAT. They would become background.
+        whole = [sample for sample, count in drawn.items() if len(boxes.get(sample, ())) >= count]
+        if partial := len(drawn) - len(whole):
+            say(
+                f"Not receiving {counted(partial, 'finished image')} with shapes that are not boxes, polygons or masks "
+                f"of the classes sent. Change those in {results.config.url}{self.page(results)}."
+            )
+        return {sample: list(boxes.get(sample, {}).values()) for sample in whole}
+
+    def _shapes_handed_in(self, api: Any, task: int, job: int) -> dict[int, int]:
+        """How many each frame has, if the job is completed."""
+        progress = api.get(api.taskless_job_url(job)).json()
+        if "completed" not in (progress.get("state"), progress.get("status")):
+            return {}
+        counts = Counter(shape["frame"] for shape in api.get(api.job_annotation_url(job)).json()["shapes"])
+        # An annotator deletes a frame to set it aside, which doesn't say that it has no objects.
+        deleted = api.get(api.task_data_meta_url(task)).json().get("deleted_frames", ())
+        frames = range(progress["start_frame"], progress["stop_frame"] + 1)
+        return {frame: counts[frame] for frame in frames if frame not in deleted}
 
 
 class LabelStudio(Tool):
     name, backend, credentials = "Label Studio", "labelstudio", ("api_key",)
+    most_images, most_bytes = 100, 250 * 10**6  # FiftyOne sends all in one request, and these are the server's limits.
 
     def check_credentials(self) -> None:
         if find_spec("label_studio_sdk") is None:

@@ -1,17 +1,28 @@
 """What makes a dataset ready to work in: its saved views, the plan and the near-duplicates in them, and the layout."""
 
+from itertools import cycle
+
 import fiftyone as fo
 from fiftyone import ViewField
+from fiftyone.core.odm.dataset import ActiveFields, SidebarGroupDocument
 from fiftyone.core.utils import to_slug
 from pymongo import UpdateMany, UpdateOne
 
-from mtdetr.data.formats.fiftyone_samples import REVIEWED
+from mtdetr.data.formats.fiftyone_schema import LABELS, REVIEWED
+from mtdetr.database import samples_of
 from mtdetr.pool.duplicates import duplicate_groups
 from mtdetr.pool.plans import latest_plan
 from mtdetr.pool.store import Pool
 
 TO_ANNOTATE, UNCERTAIN = "to annotate", "uncertain"
 WORKSPACE = "map"
+# The App's own choice is a hash of the name, which often gives two classes nearly the same colour.
+CLASS_COLORS = ("#ff3b30", "#00c853", "#2979ff", "#ffab00", "#d500f9", "#00b8d4", "#ff80ab", "#8d6e63", "#aeea00")
+SIDEBAR = {
+    "tags": ["tags", "_label_tags"],
+    "boxes": [LABELS, "predictions", "proposed"],
+    "review": ["plan_rank", "plan_reason", "uncertainty", "confused", "duplicate_group", "image_changed", "path"],
+}
 
 
 def _views(dataset: fo.Dataset) -> dict[str, tuple[fo.DatasetView, str]]:
@@ -54,6 +65,29 @@ def save_views(dataset: fo.Dataset) -> None:
         dataset.save_workspace(WORKSPACE, layout, description="The images beside their embeddings")
 
 
+def arrange(dataset: fo.Dataset) -> None:
+    """The App's sidebar and colours, as far as people have not chosen their own."""
+    config = dataset.app_config
+    config.active_fields = config.active_fields or ActiveFields(paths=[LABELS, "tags"], exclude=False)
+    if not config.sidebar_groups:
+        shown = {path for paths in SIDEBAR.values() for path in paths}
+        rest = [path for group in config.default_sidebar_groups(dataset) for path in group.paths if path not in shown]
+        metadata = [path for path in rest if path.startswith("metadata.")]
+        folded = {"metadata": metadata, "more": [path for path in rest if path not in metadata]}
+        config.sidebar_groups = [
+            SidebarGroupDocument(name=name, paths=paths, expanded=name in SIDEBAR)
+            for name, paths in (SIDEBAR | folded).items()
+        ]
+    ours = {"path": LABELS, "colorByAttribute": "label", "valueColors": []}
+    config.color_scheme = config.color_scheme or fo.ColorScheme(color_by="value", fields=[ours])
+    for field in (field for field in config.color_scheme.fields or [] if field["path"] == LABELS):
+        colors = field.get("valueColors") or []
+        taken = {entry["value"] for entry in colors}
+        pairs = zip(dataset.default_classes, cycle(CLASS_COLORS))
+        field["valueColors"] = [*colors, *({"value": n, "color": color} for n, color in pairs if n not in taken)]
+    dataset.save()
+
+
 def first_view(dataset: fo.Dataset) -> str:
     """Its name in an address."""
     planned = dataset.has_saved_view(TO_ANNOTATE) and len(dataset.load_saved_view(TO_ANNOTATE).limit(1))
@@ -66,7 +100,7 @@ def show_plan(pool: Pool, dataset: fo.Dataset) -> None:
         UpdateOne({"path": pick.path}, {"$set": {"plan_rank": rank, "plan_reason": pick.reason}})
         for rank, pick in enumerate(latest_plan(pool), 1)
     ]
-    dataset._sample_collection.bulk_write([clearing, *ranking])
+    samples_of(dataset).bulk_write([clearing, *ranking])
 
 
 def show_duplicates(pool: Pool, dataset: fo.Dataset) -> None:
@@ -75,4 +109,4 @@ def show_duplicates(pool: Pool, dataset: fo.Dataset) -> None:
         # In pieces, as one operation can't be larger than 16 MB.
         pieces = (paths[start : start + 10_000] for start in range(0, len(paths), 10_000))
         writes += [UpdateMany({"path": {"$in": piece}}, {"$set": {"duplicate_group": number}}) for piece in pieces]
-    dataset._sample_collection.bulk_write(writes)
+    samples_of(dataset).bulk_write(writes)

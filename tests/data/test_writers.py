@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from mtdetr.data.label_folder import write_label_folder
 from mtdetr.data.labels import Example, LabelSet
 from mtdetr.data.receipt import RECEIPT_NAME, Receipt
 from mtdetr.errors import UserError
-from tests.pool.pools import write_image
+from tests.pool.pools import write_frame, write_image
 
 CLASSES = ("no", "<кот> & co", "never seen")
 NAMES = ("a/1.jpg", "b/1.jpg", "b/1.png", "1-2.jpg", "classes.jpg", "train.jpg", "#x 1.jpg", "снимок 7.JPG", "a.b.jpg")
@@ -135,9 +136,48 @@ def test_a_kill_leaves_the_old_labels_or_a_folder_that_says_it_is_unfinished(wri
         write("coco")
     assert read_dataset(tmp_path / "out").format == "voc"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "rename", kill)
+        patch.setattr(label_folder, "_move_in", kill)
         write("coco")
     with pytest.raises(UserError, match="has not finished"):
         read_dataset(tmp_path / "out")
     write("coco")
     assert read_dataset(tmp_path / "out").format == "coco"
+
+
+def write_reviewed(folder, paths, format="coco"):
+    boxes = np.float32([[8, 4, 24, 20]]), np.zeros(1, np.int64), np.zeros(1, bool)
+    labels = LabelSet(("cat",), (7,), [Example(path, *Image.open(path).size, *boxes) for path in paths])
+    receipt = Receipt(classes=("cat",), category_ids=(7,), dataset="pool-1", dataset_id="1")
+    write_label_folder({"train": labels}, folder, format, receipt)
+    return {path.name: path.read_bytes() for path in read_dataset(folder).split("train").paths()}
+
+
+def test_a_name_never_passes_to_another_image_and_no_image_that_stays_is_ever_missing(tmp_path, monkeypatch):
+    first, second, third = (write_image(tmp_path / str(seed) / "a.jpg", seed) for seed in range(3))
+    out, move, seen = tmp_path / "out", Path.replace, []
+    assert write_reviewed(out, [second]) == {"a.jpg": second.read_bytes()}
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", lambda *paths: (seen.append((out / "images/a.jpg").exists()), move(*paths)))
+        assert write_reviewed(out, [first, second]) == {"a.jpg": second.read_bytes(), "a-2.jpg": first.read_bytes()}
+    assert set(seen) == {True}
+    write_reviewed(out, [first])
+    assert write_reviewed(out, [first, third], "voc") == {"a-2.jpg": first.read_bytes(), "a-3.jpg": third.read_bytes()}
+
+
+def test_the_last_copy_of_a_frame_is_not_taken_for_another_frame(tmp_path):
+    kept, gone = write_frame(tmp_path / "1.bmp", 10), write_frame(tmp_path / "2.bmp", 30)
+    write_reviewed(tmp_path / "out", [kept, gone])
+    gone.unlink()
+    with pytest.raises(UserError, match="whose original is gone"):
+        write_reviewed(tmp_path / "out", [kept])
+
+
+def test_a_folder_of_version_1_is_read_guarded_and_written_again(workdir):
+    """`version_1` is never rewritten. The originals that it names don't exist."""
+    out = shutil.copytree(Path(__file__).parent / "version_1", workdir / "out")
+    read = read_dataset(out)
+    assert (read.classes, read.splits["train"].category_ids, read.corrections.kept) == (("cat", "dog"), (7, 90), 2)
+    moved = sorted(shutil.copytree(out / "images", workdir / "moved").iterdir())
+    with pytest.raises(UserError, match=r"original is gone or changed, such as images/b\.png"):
+        write_reviewed(out, moved[:1])
+    assert write_reviewed(out, moved).keys() == {"a.png", "b.png"}

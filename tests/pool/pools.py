@@ -32,6 +32,15 @@ def write_image(path, seed=0, size=(80, 40)):
     return path
 
 
+def write_frame(path, object_row):
+    """A fixed camera's: those of any `object_row` from 8 to 30 have the same size, start, middle and end."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.new("RGB", (320, 160), "grey")
+    image.paste("red", (40, object_row, 80, object_row + 20))
+    image.save(path, "BMP")
+    return path
+
+
 def write_images(folder, count):
     for index in range(count):
         write_image(folder / f"{index:02}.png", index)

@@ -9,7 +9,8 @@ from mtdetr.data.coco import write_coco
 from mtdetr.pool import planning
 from mtdetr.pool.candidates import read_candidates
 from mtdetr.pool.choosing import choose
-from mtdetr.pool.known import History, named_images, run_of
+from mtdetr.pool.history import History, run_of
+from mtdetr.pool.known import named_images
 from mtdetr.pool.planning import plan
 from mtdetr.pool.reasons import explain
 from mtdetr.pool.store import open_pool

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mtdetr.pool.manifest import Manifest
+from mtdetr.pool.store import open_pool
 from mtdetr.pool.writer import writing
-from tests.pool.pools import MANIFEST, made_up_row
+from mtdetr.review.lookup import datasets_of, taken_paths
+from tests.pool.pools import CLASSES, MANIFEST, made_up_row
 
 
 def retrained_pool(folder, images, **manifest):
@@ -15,8 +17,14 @@ def retrained_pool(folder, images, **manifest):
         rows = list(map(made_up_row, images))
         writer.make_room({row.path: row.stamp for row in rows})
         for row in rows:
-            writer.add(replace(row, result=replace(row.result, boxes=row.result.boxes + np.float32([8, 0, 8, 0]))))
+            probs = row.result.probs[:, [*range(len(manifest.get("classes", CLASSES))), -1]]
+            boxes = row.result.boxes + np.float32([8, 0, 8, 0])
+            writer.add(replace(row, result=replace(row.result, boxes=boxes, probs=probs)))
     return folder
+
+
+def taken(pool):
+    return taken_paths(datasets_of(open_pool(pool)))
 
 
 def correct(fo, dataset, images):

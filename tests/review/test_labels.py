@@ -84,6 +84,8 @@ def test_an_edited_image_with_another_tag_is_counted_as_unmarked(corrected, pool
     corrected.tag_samples("night")
     mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
     assert "1 image has edits" in capfd.readouterr().err
+    mtdetr.read_dataset(f"fiftyone:{corrected.name}")
+    assert "1 image has edits" in capfd.readouterr().err
 
 
 def test_tagging_boxes_is_not_marking_an_image(load, pool, tmp_path):

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import mtdetr
@@ -5,10 +7,10 @@ from mtdetr.data.corrections import Corrections
 from mtdetr.errors import UserError
 from mtdetr.pool.plans import Pick, store_plan
 from mtdetr.pool.store import open_pool
-from mtdetr.review.lookup import reviewed_paths
 from mtdetr.review.outsourcing import Received
+from mtdetr.review.tools import TOOLS
 from tests.review import tool_servers
-from tests.review.rounds import boxes_by_name, retrained_pool
+from tests.review.rounds import boxes_by_name, retrained_pool, taken
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def test_only_what_is_finished_in_cvat_comes_home(planned, load, pool, images, t
         with pytest.raises(UserError, match="No planned image is left"):
             mtdetr.send(pool, to="cvat", url=url)
         assert mtdetr.receive(pool) == Received(0, 5, [])
-        assert reviewed_paths(open_pool(pool)) == set(map(str, images))
+        assert taken(pool) == set(map(str, images))
 
         app.shapes[0]["points"], app.shapes[1]["rotation"] = [0, 0, 40, 20], 90
         app.shapes[1]["points"] = [10, 10, 30, 20]
@@ -51,6 +53,58 @@ def test_only_what_is_finished_in_cvat_comes_home(planned, load, pool, images, t
     expected = {"00.png": [("$dog <b>", [0, 0, 40, 20]), ("cat", [15, 5, 25, 25])], "01.png": []}
     assert truth(planned) == (expected, Corrections(2, moved=2, deleted=2))
     assert planned.values("labels.detections.label")[2] == ["cat", "cat"]
+
+
+def test_nobodys_boxes_are_dropped_on_the_way(planned, pool, images, capfd):
+    undeclared = planned[str(images[0])]
+    undeclared.labels.detections[0].label = "bird"
+    undeclared.save()
+    app = tool_servers.cvat()
+    with tool_servers.serving(app) as url:
+        mtdetr.send(pool, to="cvat", url=url)
+        planned.match({"path": str(images[1])}).tag_samples("reviewed")
+        app.shapes = [shape for shape in app.shapes if shape["frame"] != 1]
+        first_of = {shape["frame"]: shape for shape in reversed(app.shapes)}
+        first_of[2]["type"] = "ellipse"
+        first_of[3] |= {"type": "polygon", "points": [8, 8, 40, 8, 40, 30]}
+        app.completed = {0, 1, 2, 3}
+        assert mtdetr.receive(pool) == Received(2, 2, [str(images[1])])
+    assert "Not receiving 1 finished image" in capfd.readouterr().err
+    boxes = truth(planned)[0]
+    assert ([name for name, _ in boxes["00.png"]], len(boxes["01.png"])) == (["bird", "cat"], 2)
+    assert dict(boxes["03.png"])["$dog <b>"] == pytest.approx([8, 8, 40, 30], abs=1)
+
+
+@pytest.mark.parametrize("uploaded", [False, True])
+def test_after_a_kill_the_images_can_be_received_or_sent_again(fo, planned, pool, monkeypatch, uploaded):
+    from fiftyone.utils.cvat import CVATBackend
+
+    def kill(*arguments, save=CVATBackend.save_run_results):
+        if uploaded:
+            save(*arguments)
+        patch.setattr(fo.Dataset, "has_annotation_run", lambda *_: sys.exit())  # A dead process tidies nothing.
+        sys.exit()
+
+    app = tool_servers.cvat()
+    with tool_servers.serving(app) as url:
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(CVATBackend, "save_run_results", staticmethod(kill))
+            mtdetr.send(pool, to="cvat", url=url)
+        if not uploaded:
+            app.frames.clear()
+            assert mtdetr.send(pool, to="cvat", url=url).images == 5
+        app.completed = {0, 1}
+        assert mtdetr.receive(pool) == Received(2, 3, [])
+    assert len(planned.list_annotation_runs()) == 1
+
+
+@pytest.mark.parametrize("limit", ["most_images", "most_bytes"])
+def test_a_plan_beyond_the_servers_limit_goes_in_parts(planned, pool, images, monkeypatch, limit):
+    three = 3 if limit == "most_images" else sum(path.stat().st_size for path in images[:3])
+    monkeypatch.setattr(TOOLS["cvat"], limit, three)
+    for count in (3, 2):
+        with tool_servers.serving(tool_servers.cvat()) as url:
+            assert mtdetr.send(pool, to="cvat", url=url).images == count
 
 
 def test_only_what_is_submitted_in_label_studio_comes_home(planned, pool):

@@ -10,10 +10,9 @@ import pytest
 
 import mtdetr
 from mtdetr.data.corrections import Corrections
-from mtdetr.pool.store import open_pool
-from mtdetr.review.lookup import reviewed_paths
-from tests.pool.pools import made_up_row, write_image, write_pool
-from tests.review.rounds import CORRECTED, boxes_by_name, correct, retrained_pool
+from mtdetr.data.identity import quick_digest
+from tests.pool.pools import made_up_row, write_frame, write_image, write_pool
+from tests.review.rounds import CORRECTED, boxes_by_name, correct, retrained_pool, taken
 
 REPORT = Corrections(images=3, kept=2, moved=1, relabelled=1, added=1, deleted=2)
 
@@ -33,7 +32,7 @@ def test_a_new_model_replaces_its_own_part_and_nobodys_work(fo, load, pool, imag
     dataset.set_values("note", ["mine"] * 5)
     for name in ("second", "third"):
         newer = retrained_pool(tmp_path / name, images)
-        assert reviewed_paths(open_pool(newer)) == set(map(str, images[:3]))
+        assert taken(newer) == set(map(str, images[:3]))
         assert load(newer) == (dataset, 5)
         assert lefts(dataset, "predictions") == [[28, 16]] * 5
         assert lefts(dataset, "labels") == [[0, 8], [], [20, 8, 40], [8], [28, 16]]
@@ -65,12 +64,51 @@ def test_a_model_of_other_classes_gets_a_dataset_of_its_own(fo, load, pool, imag
     dataset, _ = load(pool)
     correct(fo, dataset, images)
     faces = retrained_pool(tmp_path / "faces", images, classes=("cat", "face"))
-    assert reviewed_paths(open_pool(faces)) == set()
+    assert taken(faces) == set()
     assert load(faces)[0].count_sample_tags() == {}
     assert lefts(dataset, "predictions") == [[20, 8]] * 5
     assert f"{dataset.name} has some of these images, but other classes" in capsys.readouterr().err
     load(pool, ["cat", "fox"])
     assert "New classes: fox. Where the 3 reviewed images" in capsys.readouterr().err
+
+
+CATS_ONLY = {"classes": ("cat",), "category_ids": (7,), "thresholds": (0.5,)}
+
+
+def test_an_image_reviewed_for_cats_is_no_truth_about_dogs(fo, load, pool, images, tmp_path, capsys):
+    from mtdetr.review.operators import mark_reviewed
+
+    cats, _ = load(retrained_pool(tmp_path / "cats", images, **CATS_ONLY))
+    cats.limit(2).tag_samples("reviewed")
+    before = truth(cats)
+    assert taken(pool) == set()
+    both, _ = load(pool)
+    assert (both.count_sample_tags(), truth(cats)) == ({"recheck": 2}, before)
+    assert "Nobody has looked for $dog <b>" in capsys.readouterr().err
+    with pytest.raises(mtdetr.UserError, match="2 images have the tag recheck"):
+        mtdetr.labels(pool, out=tmp_path / "out", reviewed=True)
+    mark_reviewed(both, [both.first().id])
+    assert both.count_sample_tags() == {"recheck": 1, "reviewed": 1}
+    their_cat, our_dog = ("cat", [16, 4, 32, 20]), ("$dog <b>", [20, 10, 40, 40])
+    assert truth(both) == ({"00.png": [their_cat, our_dog]}, Corrections(1, kept=2))
+    cats.untag_samples("reviewed")
+    assert load(tmp_path / "cats")[0].count_sample_tags() == {}
+
+
+def test_a_model_of_fewer_classes_gets_the_marks_without_the_other_boxes(fo, load, pool, images, tmp_path):
+    both, _ = load(pool)
+    correct(fo, both, images)
+    cats, _ = load(retrained_pool(tmp_path / "cats", images, **CATS_ONLY))
+    assert mtdetr.read_dataset(f"fiftyone:{cats.name}").classes == ("cat",)
+    assert truth(cats)[0] == {name: [box for box in boxes if box[0] == "cat"] for name, boxes in CORRECTED.items()}
+    assert truth(both) == (CORRECTED, REPORT)
+
+
+def test_a_class_that_was_added_in_review_keeps_the_dataset(fo, load, pool, images, tmp_path):
+    dataset, _ = load(retrained_pool(tmp_path / "cats", images, **CATS_ONLY), ["$dog <b>"])
+    dataset.limit(1).tag_samples("reviewed")
+    assert load(pool)[0] is dataset
+    assert list(truth(dataset)[0]) == ["00.png"]
 
 
 def test_a_clone_is_a_backup_that_counts_only_once_its_original_is_gone(fo, load, pool, images, tmp_path):
@@ -85,7 +123,7 @@ def test_a_clone_is_a_backup_that_counts_only_once_its_original_is_gone(fo, load
     assert load(pool)[0] is backup
 
 
-def test_work_that_comes_home_to_another_dataset_is_exported_by_the_button_too(fo, load, images, tmp_path):
+def test_work_that_comes_home_to_another_dataset_is_not_left_behind(fo, load, images, tmp_path):
     from mtdetr.review.labels import write_reviewed
     from mtdetr.review.operators import _with_related
 
@@ -96,6 +134,7 @@ def test_work_that_comes_home_to_another_dataset_is_exported_by_the_button_too(f
     sender.set_values("tags", [["reviewed"]])
     assert mtdetr.labels(both, out=tmp_path / "out", reviewed=True).images == 1
     assert write_reviewed(_with_related(dataset), "coco", tmp_path / "out").images == 1
+    assert list(truth(load(both)[0])[0]) == ["00.png"]
     shutil.rmtree(both)
     assert _with_related(dataset) == [dataset]
 
@@ -106,13 +145,13 @@ def test_a_pool_of_images_that_were_reviewed_apart_has_the_work_of_both(fo, load
         dataset.limit(1).tag_samples("reviewed")
     both = retrained_pool(tmp_path / "both", images)
     marked = {str(images[0]), str(images[2])}
-    assert reviewed_paths(open_pool(both)) == marked
+    assert taken(both) == marked
     dataset, _ = load(both)
     assert set(dataset.match_tags("reviewed").values("path")) == marked
     assert truth(dataset)[1] == Corrections(images=2, kept=4)
     dataset.untag_samples("reviewed")
     load(retrained_pool(tmp_path / "third", images))
-    assert (dataset.count_sample_tags(), reviewed_paths(open_pool(both))) == ({}, set())
+    assert (dataset.count_sample_tags(), taken(both)) == ({}, set())
 
 
 def test_work_follows_images_that_were_moved(fo, load, pool, images, tmp_path):
@@ -136,6 +175,29 @@ def test_a_changed_image_is_no_truth_until_it_is_marked_again_and_a_new_time_is_
     assert dataset.values("image_changed") == [True, False, False, False, False]
     mark_reviewed(dataset, [dataset.first().id])
     assert truth(dataset)[0] == CORRECTED
+
+
+@pytest.mark.parametrize("stored_digest", [None, quick_digest])
+def test_another_frame_of_the_same_camera_is_a_changed_image(fo, load, tmp_path, stored_digest):
+    frames = [write_frame(tmp_path / name, 10) for name in ("kept.bmp", "replaced.bmp")]
+    dataset, _ = load(pool := write_pool(tmp_path / "pool", [made_up_row(path, size=(320, 160)) for path in frames]))
+    dataset.tag_samples("reviewed")
+    if stored_digest:
+        dataset._sample_collection.update_many({}, {"$set": {"digest": stored_digest(frames[0])}})
+        load(pool)
+    write_frame(frames[1], 30)
+    assert list(truth(dataset)[0]) == ["kept.bmp"]
+
+
+def test_the_short_digests_of_release_0_3_still_recognise_moved_and_touched_images(fo, load, pool, images, tmp_path):
+    dataset, _ = load(pool)
+    correct(fo, dataset, images)
+    for path in images:
+        dataset._sample_collection.update_one({"path": str(path)}, {"$set": {"digest": quick_digest(path)}})
+        os.utime(path, (1, 1))
+    assert truth(dataset) == (CORRECTED, REPORT)
+    moved = images[0].parent.rename(tmp_path / "moved")
+    assert truth(load(retrained_pool(tmp_path / "second", sorted(moved.iterdir())))[0]) == (CORRECTED, REPORT)
 
 
 def test_two_commands_at_once_make_one_dataset(fo, load, pool, images, tmp_path):
@@ -173,4 +235,4 @@ def test_a_dataset_of_the_first_release_opens_with_its_edits(fo, load, pool, ima
 def test_with_no_database_nothing_is_reviewed_and_fiftyone_is_not_started(pool, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("mtdetr.database.connect", lambda: pytest.fail("it was started"))
-    assert reviewed_paths(open_pool(pool)) == set()
+    assert len(mtdetr.plan(pool, budget=1)) == 1

@@ -68,6 +68,7 @@ def test_the_plugins_operators_mark_plan_and_export(fo, load, images, tmp_path):
     export = {"params": {"format": "voc", "out": str(tmp_path / "out")}}
     assert run("export_reviewed", **export)["variant"] == "error"
     ids = dataset.values("id")
+    assert run("mark_reviewed", selected=dataset.to_patches("labels").values("id"))["variant"] == "warning"
     run("mark_reviewed", selected=ids[:2])
     run("mark_reviewed", selected=ids[2:], current_sample=ids[4])
     assert names(dataset.load_saved_view("reviewed")) == ["00", "01", "04"]
@@ -76,6 +77,15 @@ def test_the_plugins_operators_mark_plan_and_export(fo, load, images, tmp_path):
     assert planned == [pick.path for pick in latest_plan(open_pool(pool))] and planned[0][-6:-4] in ("02", "03")
     assert "6 kept" in run("export_reviewed", **export)["message"]
     assert len(list(tmp_path.glob("out/Annotations/*.xml"))) == 3
+
+
+def test_a_plan_leaves_out_what_is_reviewed_and_shows_in_the_open_dataset(load, images, tmp_path):
+    pool = write_pool(tmp_path / "pool", [made_up_row(path, 0.5, np.eye(5)[n]) for n, path in enumerate(images)])
+    dataset, _ = load(pool)
+    dataset.limit(3).tag_samples("reviewed")
+    planned = [pick.path for pick in mtdetr.plan(pool, budget=5)]
+    assert sorted(planned) == list(map(str, images[3:]))
+    assert dataset.load_saved_view("to annotate").values("path") == planned
 
 
 def test_a_first_batch_is_annotated_with_named_classes_and_outlives_the_first_model(

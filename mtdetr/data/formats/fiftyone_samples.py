@@ -2,32 +2,40 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from platformdirs import user_cache_path
 
+from mtdetr.console import say
 from mtdetr.data.corrections import Boxes, Corrections
 from mtdetr.data.formats.collector import Box, Collector
+from mtdetr.data.formats.fiftyone_schema import (
+    IS_EDITED,
+    LABELS,
+    RECHECK,
+    REVIEWED,
+    boxes_in,
+    declared_classes,
+    is_same_image,
+    numbered,
+    own_record,
+    stamp_text,
+)
 from mtdetr.data.formats.naming import SPLIT_ORDER, SPLITS
-from mtdetr.data.identity import quick_digest
 from mtdetr.data.images import Size
 from mtdetr.data.labels import Fault, LabelSet, Skipped
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
-from mtdetr.database import DATASET_PREFIX, Document, connected
-from mtdetr.errors import UserError, refuse_newer_format
+from mtdetr.database import DATASET_PREFIX, Document, connected, samples_of
+from mtdetr.errors import UserError
 from mtdetr.files import write_bytes
 from mtdetr.locations import Stamp, located
+from mtdetr.text import counted
 
 if TYPE_CHECKING:
     import fiftyone as fo
 
-FORMAT_VERSION = 1
-INFO_KEY = "mtdetr"
-REVIEWED = "reviewed"
-"""The tag that makes an image's boxes truth."""
-LABELS = "labels"
 USUAL_FIELD = "ground_truth"
 
 CHANGED = "it has changed since it was reviewed. Run `mtdetr pseudolabel` and `mtdetr review`, and mark it again"
@@ -36,55 +44,22 @@ Reviewed = tuple[dict[str, LabelSet], Corrections | None]
 """The splits, and for a dataset of ours what people did to the model's boxes."""
 
 
-def own_record(dataset: "fo.Dataset") -> Document | None:
-    """What `mtdetr review` noted in a dataset that it made."""
-    record = dataset.info.get(INFO_KEY)
-    if record is not None:
-        refuse_newer_format(f"The dataset {dataset.name}", record["format_version"], FORMAT_VERSION)
-    return record
-
-
-def stamp_text(stamp: Stamp) -> str:
-    return f"{stamp.size_bytes}:{stamp.modified_ns}"
-
-
-def boxes_in(sample: Document, field: str) -> list[Document]:
-    return (sample.get(field) or {}).get("detections") or []
-
-
-def declared_classes(dataset: "fo.Dataset", field: str) -> dict[str, int]:
-    """With their ids: the model's classes first, then those that people have added."""
-    record = own_record(dataset) or {}
-    known = dict(zip(record.get("classes", ()), record.get("category_ids", ()), strict=True))
-    offered = (dataset.label_schemas.get(field) or {}).get("classes") or []
-    return _numbered(known, [*(dataset.get_classes(field) or []), *offered])
-
-
-def _numbered(known: Mapping[str, int], names: Iterable[str]) -> dict[str, int]:
-    ids = dict(known)
-    for name in names:
-        ids.setdefault(name, max(ids.values(), default=0) + 1)
-    return ids
-
-
 def _image_of(sample: Document) -> Path | Skipped:
     """A file on this machine with the picture that the boxes were drawn on."""
     image = located(sample.get("path") or sample["filepath"])
     if (stamp := Stamp.of(image)) is None:
         return Skipped(str(image), "the image was not found", Fault.MISSING_IMAGE)
-    try:
-        # Copying a folder changes the times of its files, and nothing else.
-        same = sample.get("stamp") in (None, stamp_text(stamp)) or sample.get("digest") == quick_digest(image)
-        if sample.get("image_changed") or not same:
-            return Skipped(str(image), CHANGED, Fault.CHANGED_IMAGE)
-        if isinstance(image, Path):
-            return image
-        folder = hashlib.sha256(repr((str(image), *stamp)).encode()).hexdigest()[:24]
-        if not (copy := user_cache_path("mtdetr") / "images" / folder / image.name).exists():
+    if sample.get("image_changed") or not is_same_image(sample, stamp_text(stamp)):
+        return Skipped(str(image), CHANGED, Fault.CHANGED_IMAGE)
+    if isinstance(image, Path):
+        return image
+    folder = hashlib.sha256(repr((str(image), *stamp)).encode()).hexdigest()[:24]
+    if not (copy := user_cache_path("mtdetr") / "images" / folder / image.name).exists():
+        try:
             write_bytes(copy, image.read_bytes())
-        return copy
-    except PermissionError as error:
-        return Skipped(str(image), f"it can't be read ({error.strerror})", Fault.BROKEN_IMAGE)
+        except PermissionError as error:
+            return Skipped(str(image), f"it can't be read ({error.strerror})", Fault.BROKEN_IMAGE)
+    return copy
 
 
 def _corners(box: Document, size: Size) -> tuple[float, ...] | None:
@@ -129,13 +104,21 @@ def _is_ignored(box: Document) -> bool:
 def read_samples(samples: Sequence[Document], field: str, declared: Mapping[str, int]) -> Reviewed:
     """A sample that is tagged as validation or test is in that split, and any other in `train`."""
     used = {box["label"] for sample in samples for box in boxes_in(sample, field) if box.get("label")}
-    ids = _numbered(declared, sorted(used))
+    ids = numbered(declared, sorted(used))
     members = defaultdict(list)
     for sample in samples:
         named = [SPLITS[tag] for tag in map(str.lower, sample.get("tags") or []) if tag in SPLITS]
         members[max(named, key=SPLIT_ORDER.index, default="train")].append(sample)
     read = {split: _read_split(members[split], field, ids) for split in SPLIT_ORDER if split in members}
     return {split: labels for split, (labels, _) in read.items()}, sum((own for _, own in read.values()), Corrections())
+
+
+def unmarked_work(dataset: "fo.Dataset") -> str:
+    """Sentences on the work that is no truth yet, if any. In an open image, the App's own tag button tags the boxes."""
+    edited = samples_of(dataset).count_documents({"tags": {"$nin": [REVIEWED, RECHECK]}, "$expr": IS_EDITED})
+    partly = samples_of(dataset).count_documents({"tags": {"$eq": RECHECK, "$ne": REVIEWED}})
+    reasons = {f"edits or tagged boxes but no {REVIEWED} mark": edited, f"the tag {RECHECK}, for a new class": partly}
+    return "".join(f"{counted(count, 'image has', 'images have')} {why}. " for why, count in reasons.items() if count)
 
 
 def _field_to_read(dataset: "fo.Dataset", named: str) -> str:
@@ -163,9 +146,11 @@ def read_fiftyone(source: str) -> Reviewed:
             raise UserError(f"FiftyOne has no dataset {name}. It has: {', '.join(fo.list_datasets()[:10]) or 'none'}.")
         dataset = fo.load_dataset(name, reload=True)
         field, is_ours = _field_to_read(dataset, field), own_record(dataset) is not None
+        if is_ours and (unmarked := unmarked_work(dataset)):
+            say(f"{unmarked}Only marked images are read.")
         # In another's dataset, fields with the names of ours mean something else.
         wanted = None if is_ours else ["filepath", "tags", field]
-        samples = list(dataset._sample_collection.find({"tags": REVIEWED}, wanted).sort("last_modified_at"))
+        samples = list(samples_of(dataset).find({"tags": REVIEWED}, wanted).sort("last_modified_at"))
         if not samples:
             raise UserError(
                 f"No image of the dataset {name} is marked reviewed, and only those count as truth. "

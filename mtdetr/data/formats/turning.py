@@ -12,6 +12,7 @@ from typing import Literal
 
 from PIL import Image
 
+from mtdetr.data.images import opened
 from mtdetr.data.orientation import QUARTER_TURNS, correction
 
 Frame = Literal["stated", "upright"]
@@ -23,7 +24,7 @@ SLACK = 2
 
 def quarter_turn(path: Path) -> Image.Transpose | None:
     """What its EXIF orientation does to it, if that swaps width and height."""
-    with Image.open(path) as image:
+    with opened(path) as image:
         return turn if (turn := correction(image)) in QUARTER_TURNS else None
 
 
