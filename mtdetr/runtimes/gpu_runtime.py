@@ -14,9 +14,10 @@ from mtdetr.console import say
 from mtdetr.devices import own_stream, sent
 from mtdetr.model.detector import Detector
 from mtdetr.runtimes.cuda_graphs import Recorder
+from mtdetr.runtimes.memory import Outputs
 from mtdetr.runtimes.parity import TOLERANCES, MismatchError, difference
 from mtdetr.runtimes.streamlined_runtime import StreamlinedRuntime
-from mtdetr.runtimes.torch_runtime import Network, Outputs
+from mtdetr.runtimes.torch_runtime import Network
 from mtdetr.text import first_line
 
 PASSES_BEFORE_RECORDING, PASSES_BEFORE_COMPILING = 3, 8

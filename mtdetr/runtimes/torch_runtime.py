@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from mtdetr.devices import autocast
-from mtdetr.errors import UserError
 from mtdetr.model.detector import Detector, Inference
+from mtdetr.runtimes.memory import Outputs, within_memory
 
-Outputs = tuple[Tensor, Tensor, Tensor]
 Network = Callable[[Tensor], Outputs]
 
 
@@ -28,16 +27,7 @@ class TorchRuntime:
         self._network = Inference(detector).to(device).eval()
 
     def __call__(self, images: Tensor) -> Outputs:
-        try:
-            return self._predict(images)
-        except torch.OutOfMemoryError:
-            if len(images) == 1:
-                raise UserError(
-                    "One image doesn't fit in the GPU's free memory. Free some, or use --device cpu."
-                ) from None
-        # Outside the handler, whose traceback holds on to the failed pass's tensors.
-        boxes, probs, embedding = map(torch.cat, zip(*map(self, images.chunk(2)), strict=True))
-        return boxes, probs, embedding
+        return within_memory(self._predict, images)
 
     def _predict(self, images: Tensor) -> Outputs:
         boxes, probs, embedding = self._forward(images.to(self.device))

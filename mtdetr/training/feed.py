@@ -1,23 +1,19 @@
 """The batches of each step."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mtdetr.data.batches import Draw, LabelledBatch, UnlabelledBatch, labelled_batch, unlabelled_batch
-from mtdetr.data.copies import Lookalikes, read_thumbnail
 from mtdetr.data.library import DETAIL, Library
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
-from mtdetr.errors import ImageError
 from mtdetr.training.learner import Learner, Step
 from mtdetr.training.record import StageName
 from mtdetr.training.selection import TrainingData
+from mtdetr.training.sources import lookalikes_of
 
 Made = TypeVar("Made")
 Batches = tuple[LabelledBatch, UnlabelledBatch | None]
@@ -27,12 +23,6 @@ KEPT_PIXELS = 120_000_000
 """About 2 GB of a small ViT's features."""
 WAITING_BYTES, FEWEST_WAITING = 4 << 30, 4
 """Of pictures that are ready for a GPU, if they are as large as a library keeps them; and of batches."""
-
-
-def _thumbnail(path: Path) -> NDArray[np.int16] | None:
-    with suppress(ImageError):  # evaluation names it
-        return read_thumbnail(path)
-    return None
 
 
 def reused(make: Callable[[int], Made], first: int, uses: int, window: int) -> Iterator[Made]:
@@ -50,8 +40,7 @@ def reused(make: Callable[[int], Made], first: int, uses: int, window: int) -> I
 def feed(learner: Learner, data: TrainingData, stage: StageName, index: int, first: int) -> Generator[Step, None, None]:
     """This process's share of each step, from step `first` of the run's `index`th stage, without end."""
     config, schedule, both = learner.config, learner.config.schedule, stage == "student-teacher"
-    validation = sorted(data.validation.paths()) if both and data.validation else []
-    banned = Lookalikes(found for found in prefetch(_thumbnail, validation, MAX_THREADS) if found is not None)
+    banned = lookalikes_of(data.validation.paths() if both and data.validation else ())
     labelled = Library([example.path for example in data.labelled.examples], config.image, [config.seed, index, 1])
     unlabelled = Library(data.unlabelled, config.image, [config.seed, index, 2], banned)
     sizes = (schedule.labelled_batch, schedule.unlabeled_batch) if both else (schedule.supervised_batch, 0)

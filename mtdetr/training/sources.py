@@ -70,16 +70,17 @@ def _picture(path: Path) -> Image.Image | None:
     return None
 
 
+def lookalikes_of(validation: Collection[Path]) -> Lookalikes:
+    return Lookalikes(thumbnail(picture) for picture in prefetch(_picture, validation, MAX_THREADS) if picture)
+
+
 def copies_among(paths: Collection[Path], validation: Collection[Path]) -> set[Path]:
     """Those that look the same as a validation image, even if they were resized or saved again."""
     if not paths or not validation:
         return set()
-    thumbnails, found = [], set()
-    with progress("Looking for validation images", len(validation) + len(paths), "images") as bar:
-        for picture in prefetch(_picture, validation, MAX_THREADS):
-            thumbnails += [thumbnail(picture)] if picture else []
-            bar.advance()
-        lookalikes = Lookalikes(thumbnails)
+    found = set()
+    with progress("Looking for validation images", len(paths), "images") as bar:
+        lookalikes = lookalikes_of(validation)
         for path, picture in zip(paths, prefetch(_picture, paths, MAX_THREADS), strict=True):
             if picture and picture in lookalikes:
                 found.add(path)
