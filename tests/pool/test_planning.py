@@ -149,11 +149,11 @@ def test_the_plan_is_kept_with_the_pool_which_stays_readable(tmp_path):
 
 
 def test_a_pool_that_cannot_be_written_still_gives_a_plan(tmp_path, monkeypatch, capsys):
-    def refuse(path):
+    def refuse(path, content):
         raise PermissionError(13, "Permission denied")
 
     pool = write_pool(tmp_path, clusters(many=3))
-    monkeypatch.setattr(plans, "replacing", refuse)
+    monkeypatch.setattr(plans, "write_bytes", refuse)
     picks = plan(pool, budget=2)
     assert (len(picks), picks.file) == (2, None)
     assert "Can't keep the plan" in capsys.readouterr().err
