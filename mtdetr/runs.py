@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from mtdetr.console import say
 from mtdetr.errors import UserError
 
 RUNS = Path("runs")
@@ -79,8 +80,14 @@ def half_precision_name(onnx: Path) -> Path:
 
 def newest_run() -> RunFolder:
     """The run under ./runs that `train` worked on last, among those that have a teacher."""
-    runs = [RunFolder(record.parent) for record in RUNS.glob("*/run.json")]
-    runs = [run for run in runs if run.teacher.exists()]
+    records = sorted(RUNS.glob("*/run.json"), key=lambda record: record.stat().st_mtime_ns, reverse=True)
+    runs = [RunFolder(record.parent) for record in records]
     if not runs:
         raise UserError("There is no trained run under ./runs. Run `mtdetr train`, or name a model with --model.")
-    return max(runs, key=lambda run: run.record.stat().st_mtime_ns)
+    trained = next((run for run in runs if run.teacher.exists()), None)
+    unfinished = f"{runs[0].path} has no model yet, since its training has not come to the first evaluation."
+    if trained is None:
+        raise UserError(f"{unfinished}\nWait for it or, if it was stopped, run the same `mtdetr train` command again.")
+    if trained != runs[0]:
+        say(unfinished)
+    return trained

@@ -1,7 +1,9 @@
 """Builds a `Config` from layers: a preset, then a file, then `key=value` pairs and named options."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
@@ -21,6 +23,7 @@ Settings = dict[str, Any]
 
 PROJECT_FILE = Path("mtdetr.yaml")
 PROJECT_DATA = Path("data")
+OTHER_TOOLS_NAMES = {"lr": "learning_rate", "lr0": "learning_rate", "imgsz": "image.size", "batch_size": "batch"}
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
@@ -49,8 +52,12 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
 def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {one_line(error)}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Put a path with backslashes in single quotes." if "escape" in str(error.problem) else ""
+        raise UserError(f"{source} is not valid YAML{line}: {one_line(error.problem)}.{hint}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
@@ -59,10 +66,13 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
         return {}
     path = Path(file or PROJECT_FILE).expanduser()
     if not path.is_file():
-        raise UserError(f"The config file {path} does not exist.")
+        raise UserError(f"The config file {path} {'is not a file' if path.exists() else 'does not exist'}.")
     settings = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold settings, one `key: value` on each line.")
+    if "names" in settings:
+        raise UserError(f"{path} describes a YOLO data set, not settings. Give it as DATA: mtdetr train {path}")
+    _refuse_unknown(merge(settings), f" in {path}")
     if (run := RunFolder(path.parent)).config == path and run.record.is_file():
         # A setting that is newer than the run takes its default, not the preset's value: that is how it trained.
         settings = merge(Config(preset="paper").model_dump(mode="json"), settings)
@@ -70,6 +80,7 @@ def read_settings(file: str | os.PathLike[str] | None = None) -> Settings:
     def located(value: Any) -> Any:
         if isinstance(value, list):
             return [located(item) for item in value]
+        value = str(value) if type(value) in (int, date) else value  # as YAML reads a folder named 2024 or 2024-05-01
         is_path = isinstance(value, str) and not is_address(value) and not value.startswith(DATASET_PREFIX)
         return str(path.parent / Path(value).expanduser()) if is_path else value
 
@@ -109,14 +120,33 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
     presets = yaml.safe_load(files("mtdetr").joinpath("presets.yaml").read_bytes())
     if str(settings["preset"]) not in presets:
         raise UserError(f"There is no preset {settings['preset']!r}. Choose from {', '.join(presets)}.")
+    _refuse_unknown(settings)
     try:
         defaults = Config(preset=settings["preset"]).model_dump()
         return Config.model_validate(merge(defaults, presets[settings["preset"]], settings))
     except ValidationError as error:
-        problem = error.errors()[0]
-        if problem["type"] != "extra_forbidden":
-            raise UserError(f"Bad setting {first_problem(error)}.") from None
-        key = ".".join(map(str, problem["loc"]))
-        similar = get_close_matches(key, keys_of(), n=1, cutoff=0.5)
-        hint = f"Did you mean {similar[0]}?" if similar else "docs/configuration.md lists them."
-        raise UserError(f"There is no setting {key}. {hint}") from None
+        raise UserError(f"Bad setting {first_problem(error)}.") from None
+
+
+def _refuse_unknown(settings: Settings, where: str = "") -> None:
+    known = keys_of()
+    for key in _dotted_keys(settings):
+        if key not in known:
+            similar = _similar(key, list(known))
+            hint = f"Did you mean {' or '.join(similar)}?" if similar else "docs/configuration.md lists them."
+            raise UserError(f"There is no setting {key}{where}. {hint}")
+
+
+def _dotted_keys(settings: Settings) -> Iterator[str]:
+    for key, value in settings.items():
+        yield from (f"{key}.{inner}" for inner in _dotted_keys(value)) if isinstance(value, dict) else [key]
+
+
+def _similar(key: str, known: list[str]) -> list[str]:
+    """A misspelling of one key or, failing that, the keys that have its words."""
+    if misspelt := get_close_matches(key, known, n=1, cutoff=0.8):
+        return misspelt
+    words = re.split("[._]", OTHER_TOOLS_NAMES.get(key, key))
+    shared = {other: len(set(words).intersection(re.split("[._]", other))) for other in known}
+    most = max(shared.values())
+    return [other for other in known if shared[other] == most > 0][:3]

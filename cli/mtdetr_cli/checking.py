@@ -7,7 +7,6 @@ from typer import Option
 
 import mtdetr
 from mtdetr.errors import UserError
-from mtdetr.runs import RUNS
 from mtdetr.text import counted, printable
 from mtdetr_cli.options import AsJson, Data, show, table
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from mtdetr.data.labels import Skipped
 
 MAX_SKIPPED_LINES = 50
-SHEET = RUNS / "check.jpg"
+SHEET = "runs/check.jpg"
 
 
 def check(
@@ -26,7 +25,10 @@ def check(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what was read: format, splits, images, boxes per class, and what was skipped. Draw some of the boxes."""
+    """Read labels, and say what was found and what was skipped.
+
+    It gives the format, the splits and the boxes of each class, and draws some of the images with their boxes.
+    """
     from mtdetr.data.labels import first_few, tally
     from mtdetr.settings import default_data, read_settings
 
@@ -63,13 +65,14 @@ def check(
         facts,
         f"{dataset.source}: {dataset.format.upper()} format, {', '.join(totals)}.",
         *table(["", "id", *splits], rows),
-        *[f"Training and AP leave out the {counted(ignored, 'box', 'boxes')} marked crowd, ignore or difficult."]
-        * (ignored > 0),
+        f"Training and AP leave out the {counted(ignored, 'box', 'boxes')} marked crowd, ignore or difficult."
+        if ignored
+        else None,
         *map(str, dataset.notes),
         f"Skipped: {tally(skipped)}." if skipped else "Nothing was skipped.",
         *(f"  {item.path}: {item.reason}" for item in shown),
-        *["  --json lists the rest."] * (len(shown) < len(skipped)),
-        *[f"Contact sheet: {drawn}"] * (drawn is not None),
+        "  --json lists the rest." if len(shown) < len(skipped) else None,
+        f"Contact sheet: {drawn}" if drawn else None,
     )
 
 

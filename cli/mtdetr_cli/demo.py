@@ -1,6 +1,5 @@
 """`demo`: the whole loop, on generated data."""
 
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,8 @@ from typer import Argument, Option
 
 import mtdetr
 import mtdetr_export
-from mtdetr_cli.options import AsJson, Assignments, Device, show
+from mtdetr.text import slug
+from mtdetr_cli.options import AsJson, Assignments, Device, command, show
 from mtdetr_cli.training import ap_line
 
 MARKER = ".mtdetr-demo"
@@ -30,14 +30,17 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Train, export, pseudolabel and plan on a small generated data set."""
-    from mtdetr.console import say
-    from mtdetr.data.drawing import contact_sheet, draw_result
-    from mtdetr.data.synthetic import write_shapes
+    from mtdetr.console import say, working
     from mtdetr.runs import RunFolder
     from mtdetr.settings import parse_assignments
 
+    settings = parse_assignments(assignments or [])
     if folder.is_file() or (any(folder.glob("*")) and not (folder / MARKER).exists()):
         raise mtdetr.UserError(f"{folder} is in use, and the demo would write into it. Name a new or empty folder.")
+    with working("Loading torch"):
+        from mtdetr import train
+        from mtdetr.data.drawing import contact_sheet, draw_result
+        from mtdetr.data.synthetic import write_shapes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
     # Its own config file keeps a ./mtdetr.yaml out of the demo, and lets `mtdetr train` work inside the folder.
@@ -45,20 +48,20 @@ def demo(
     config.write_text(CONFIG, encoding="utf-8")
     write_shapes(folder, labelled=16, validation=24, unlabelled=80)
 
-    say("1/4 Training")
-    settings = parse_assignments(assignments or [])
-    run = mtdetr.train(config=config, time=time, device=device, out=folder / "runs" / "demo", settings=settings)
+    name = f"demo-{slug(time, 'a-z0-9')}"  # Whoever stops the demo often tries again with a shorter time.
+    say(f"1/4 Training for {time} on generated pictures of shapes")
+    run = train(config=config, time=time, device=device, out=folder / "runs" / name, settings=settings)
     say("2/4 Exporting")
     exported = mtdetr_export.export(run)
     say("3/4 Soft-labelling the unlabelled images")
-    pool = mtdetr.pseudolabel(folder / "unlabeled", run, folder / "pools" / "demo", device=device).pool
+    pool = mtdetr.pseudolabel(folder / "unlabeled", run, folder / "pools" / name, device=device).pool
     say("4/4 Choosing what to annotate next")
     picks = mtdetr.plan(pool, budget=3)
 
     picture, report = folder / "predictions.jpg", RunFolder(run.path).report
     results = mtdetr.load(run, device=device).predict(sorted((folder / "unlabeled").glob("*.jpg"))[:6])
     contact_sheet([draw_result(result) for result in results], columns=3).save(picture, quality=88)
-    next_command = f"mtdetr review {shlex.quote(str(pool))}"
+    next_command = command("review", pool)
     facts = {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap, "onnx": exported.path, "pool": pool}
     show(
         as_json,

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from typer import Exit, Option
 
 import mtdetr
-import mtdetr_export
 from mtdetr_cli.options import AsJson, Device, ModelName, RuntimeName, show
 
 
@@ -25,26 +24,34 @@ def export(
     ] = None,
     out: Annotated[str | None, Option(metavar="PATH", help="A file or a folder. Default: exports/ in the run.")] = None,
     images: Annotated[str | None, Option(metavar="IMAGES", help="Verify on these. Default: the run's samples.")] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="The engine's. Default: by image size.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Images in a batch of the engine. Default: by image size.")
+    ] = None,
     device: Annotated[str | None, Option(metavar="cuda:N", help="The engine's GPU. Default: the first.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write the teacher as ONNX or a TensorRT engine, verify it against torch, and print its path."""
-    exported = mtdetr_export.export(
-        model, out=out, images=images, precision=precision, trt=trt, batch_size=batch_size, device=device
-    )
+    """Write a model as ONNX or a TensorRT engine, verify it, and print its path."""
+    from mtdetr.console import working
+
+    with working("Loading torch"):
+        from mtdetr_export import export
+    exported = export(model, out=out, images=images, precision=precision, trt=trt, batch_size=batch_size, device=device)
     show(as_json, asdict(exported), str(exported.path))
 
 
 def serve(
     model: ModelName = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs $MTDETR_TOKEN.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", help="0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs $MTDETR_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", help="The port to listen on; 0 takes any free one.")] = 8000,
     runtime: RuntimeName = None,
     device: Device = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="The most. Default: by device and image size.")] = None,
-    max_queue: Annotated[int, Option(metavar="N", help="Requests under way; more are refused with 503.")] = 128,
-    max_upload: Annotated[float, Option(metavar="MB", help="Larger images are refused with 413.")] = 32,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="The most images in a batch. Default: by device and size.")
+    ] = None,
+    max_queue: Annotated[int, Option(metavar="N", help="The most requests under way; more get 503.")] = 128,
+    max_upload: Annotated[float, Option(metavar="MB", help="The largest image; a larger one gets 413.")] = 32,
     as_json: AsJson = False,
 ) -> None:
     """Answer HTTP requests with detections or soft labels, batching those that arrive together."""
@@ -60,7 +67,7 @@ def serve(
         wait=False,
     )
     loaded = server.model
-    authorization = ' -H "Authorization: Bearer $MTDETR_TOKEN"' * server.needs_token
+    authorization = ' -H "Authorization: Bearer $MTDETR_TOKEN"' if server.needs_token else ""
     show(
         as_json,
         {"url": server.url, "model": loaded.source, "runtime": loaded.runtime.name, "device": loaded.runtime.device},
@@ -72,15 +79,17 @@ def serve(
 
 def doctor(as_json: AsJson = False) -> None:
     """Say which devices, runtimes and database work here, and how to fix each that doesn't."""
-    from mtdetr.doctor import examine
+    from mtdetr.console import working
 
+    with working("Loading torch"):
+        from mtdetr.doctor import examine
     findings = examine()
     width = max(len(finding.name) for finding in findings)
-    lines = [
-        f"{'' if index else 'ok' if finding.ok else 'no':4}{'' if index else finding.name:{width}}  {line}"
-        for finding in findings
-        for index, line in enumerate([finding.detail, *[f"Fix: {finding.fix}"] * bool(finding.fix)])
-    ]
+    lines = []
+    for finding in findings:
+        lines.append(f"{'ok' if finding.ok else 'no'}  {finding.name:{width}}  {finding.detail}")
+        if finding.fix:
+            lines.append(f"    {'':{width}}  Fix: {finding.fix}")
     show(as_json, {"checks": [asdict(finding) for finding in findings]}, *lines)
     if any(finding.required and not finding.ok for finding in findings):
         raise Exit(1)

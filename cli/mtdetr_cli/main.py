@@ -1,8 +1,11 @@
 """The entry point. Nothing here imports torch, so that --help is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Sequence
+from textwrap import shorten
 from typing import Annotated
 
 import typer
@@ -35,7 +38,7 @@ app.command()(deployment.doctor)
 
 @app.callback(invoke_without_command=True)
 def root(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it and exit.")] = False
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
     """Object detection from few labelled images and many unlabelled ones. Start with `mtdetr demo`."""
     if version:
@@ -50,10 +53,11 @@ def root(
 def main(arguments: Sequence[str] | None = None) -> int:
     # A scheduler's SIGTERM gets the same care as Ctrl-C: what is done so far is saved.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # Or Python spends a second searching torch for garbage on its way out.
     try:
         return typer.main.get_command(app).main(arguments, "mtdetr", standalone_mode=False) or 0
     except typer.TyperException as error:
-        message = f"{error.format_message()} See --help."
+        message = _misuse(error)
     except UserError as error:
         message = str(error)
     except OSError as error:  # a full disk, a missing permission
@@ -62,3 +66,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     print(f"Error: {printable_lines(message)}", file=sys.stderr)
     return USER_MISTAKE
+
+
+def _misuse(error: typer.TyperException) -> str:
+    problem = error.format_message()
+    context = getattr(error, "ctx", None)
+    advice = f"See `{context.command_path if context else 'mtdetr'} --help`."
+    if problem.startswith("Got unexpected extra"):
+        # The shell makes many arguments of images/*.jpg, or of a path with a space.
+        problem = f"{shorten(problem, 120, placeholder=' ...)')}."
+        advice = f"Put quotes around a glob or a path with spaces. {advice}"
+    return f"{problem}\n{advice}"

@@ -1,6 +1,7 @@
 """Arguments that several commands share, and how a command prints its result."""
 
 import json
+import shlex
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,9 @@ from mtdetr.text import printable
 Data = Annotated[
     str | None, Argument(metavar="DATA", help="A label file or a folder. Default: `data` in ./mtdetr.yaml, or ./data.")
 ]
-Pool = Annotated[str | None, Argument(metavar="POOL", help="A pool folder. Default: the newest pool.")]
+Pool = Annotated[
+    str | None, Argument(metavar="POOL", help="A folder that `pseudolabel` wrote. Default: the newest one.")
+]
 ModelName = Annotated[
     str | None,
     Option(
@@ -23,16 +26,25 @@ ModelName = Annotated[
 ]
 Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: a GPU if there is one.")]
 RuntimeName = Annotated[
-    str | None, Option("--runtime", metavar="torch|onnx|tensorrt", help="Fail unless this one can run.")
+    str | None,
+    Option("--runtime", metavar="torch|onnx|tensorrt", help="Default: the fastest that is verified and runs here."),
 ]
 Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as image.size=336. Repeatable.")
+    list[str] | None,
+    Option(
+        "--set", metavar="KEY=VALUE", help="Any setting of docs/configuration.md, such as image.size=336. Repeatable."
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 
 
-def show(as_json: bool, facts: dict[str, Any], *lines: str) -> None:
-    typer.echo(json.dumps(facts, default=str) if as_json else "\n".join(map(printable, lines)))
+def show(as_json: bool, facts: dict[str, Any], *lines: str | None) -> None:
+    typer.echo(json.dumps(facts, default=str) if as_json else "\n".join(map(printable, filter(None, lines))))
+
+
+def command(*words: object) -> str:
+    """A command line for the user to paste. None stands for no word."""
+    return shlex.join(["mtdetr", *(str(word) for word in words if word is not None)])
 
 
 def table(header: list[str], rows: list[list[Any]]) -> list[str]:

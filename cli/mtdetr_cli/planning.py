@@ -1,6 +1,5 @@
 """`plan`: which images to annotate next."""
 
-import shlex
 from dataclasses import asdict
 from typing import Annotated
 
@@ -8,7 +7,7 @@ from typer import Argument, Option
 
 import mtdetr
 from mtdetr.text import counted
-from mtdetr_cli.options import AsJson, Device, show
+from mtdetr_cli.options import AsJson, Device, command, show
 
 
 def plan(
@@ -16,7 +15,7 @@ def plan(
     pool: Annotated[
         str | None,
         Argument(
-            metavar="[POOL|IMAGES]",
+            metavar="POOL|IMAGES",
             help="A pool or, with no model yet, a folder, glob or list file of images. Default: the newest pool.",
         ),
     ] = None,
@@ -52,4 +51,4 @@ def plan(
         first_batch = picks[0].boxes is None
         boxes = "" if first_batch else f", with about {counted(sum(pick.boxes or 0 for pick in picks), 'box', 'boxes')}"
         say(f"Chose {counted(len(picks), 'image')}{boxes}." + (f" The list is {picks.file}" if picks.file else ""))
-        say(f"Next: mtdetr review {shlex.quote(str(picks.pool))}" + " --classes NAME,NAME" * first_batch)
+        say(f"Next: {command('review', picks.pool)}" + (" --classes NAME,NAME" if first_batch else ""))

@@ -1,14 +1,15 @@
 """`review`, `labels`, `send` and `receive`: the commands that take a pool to people, and bring their work home."""
 
-import shlex
+import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import mtdetr
 from mtdetr.text import counted
-from mtdetr_cli.options import AsJson, Pool, show
+from mtdetr_cli.options import AsJson, Pool, command, show
 
 
 def review(
@@ -36,13 +37,13 @@ def review(
 
 
 def _export_command(pool: str | None) -> str:
-    return shlex.join(["mtdetr", "labels", *filter(None, [pool]), "--reviewed", "--out", "reviewed"])
+    return command("labels", pool, "--reviewed", "--out", "reviewed")
 
 
 def labels(
     out: Annotated[str, Option(metavar="DIR", help="A new folder, or one that this command wrote.")],
     pool: Pool = None,
-    format: Annotated[str, Option(metavar="coco|yolo|voc", help="Of the label files.")] = "coco",
+    format: Annotated[str, Option(metavar="coco|yolo|voc", help="The format to write.")] = "coco",
     reviewed: Annotated[bool, Option("--reviewed", help="Write what people confirmed, not the predictions.")] = False,
     threshold: Annotated[
         float | None, Option(metavar="SCORE", help="The least score of a prediction. Default: the model's own.")
@@ -55,18 +56,27 @@ def labels(
     wrote = f"{counted(done.images, 'image')} and {counted(done.boxes, 'box', 'boxes')}"
     lines = [f"Wrote {wrote} to {done.path}, as {done.format.upper()}."]
     if done.corrections:
-        lines += [f"{done.corrections}.", f"Next: {_training_command(str(done.path))}"]
+        lines += [f"{done.corrections}.", f"Next: {_training_command(pool, done.path)}"]
     show(as_json, facts, *lines)
 
 
-def _training_command(reviewed: str) -> str:
+def _training_command(pool: str | None, reviewed: Path) -> str:
+    """With the reviewed labels after those of the run that made the pool, and that run's other images."""
+    from mtdetr.pool.history import run_of
+    from mtdetr.pool.store import newest_pool, open_pool
     from mtdetr.settings import label_sources, read_settings
 
+    run = run_of(open_pool(pool or newest_pool()))
     try:
-        sources = label_sources(read_settings())
-    except mtdetr.UserError:
-        sources = []
-    return shlex.join(["mtdetr", "train", *dict.fromkeys([*sources, reviewed])])
+        settings = read_settings(run.config if run else None)
+        earlier = [source for source in label_sources(settings) if Path(source).resolve() != reviewed.resolve()]
+    except mtdetr.UserError:  # These are the first labels.
+        return command("train", reviewed)
+    words = [*earlier, str(reviewed)]
+    if run:
+        words += [word for images in settings["unlabeled"] for word in ("--unlabeled", images)]
+        words += ["--val", settings["val"]] if settings["val"] else []
+    return command("train", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words))
 
 
 def send(
@@ -77,12 +87,11 @@ def send(
 ) -> None:
     """Upload the planned images and their boxes to CVAT or Label Studio."""
     done = mtdetr.send(pool, to=to, url=url)
-    then = shlex.join(["mtdetr", "receive", *filter(None, [pool])])
     show(
         as_json,
         asdict(done),
         f"Sent {counted(done.images, 'image')} to {done.url}",
-        f"Next, once they are done: {then}",
+        f"Next, once they are done: {command('receive', pool)}",
     )
 
 
@@ -93,6 +102,6 @@ def receive(pool: Pool = None, as_json: AsJson = False) -> None:
         as_json,
         asdict(done),
         f"Received {counted(done.images, 'image')}; {done.waiting:,} not finished yet.",
-        *(f"{path} was edited in FiftyOne too, and keeps those boxes." for path in done.conflicts),
-        *[f"Next: {_export_command(pool)}"] * (done.images > 0),
+        *(f"{path} was edited or marked in FiftyOne too, and keeps those boxes." for path in done.conflicts),
+        f"Next: {_export_command(pool)}" if done.images else None,
     )

@@ -1,23 +1,23 @@
 """`train` and `eval`: the commands that lead from labels to a model."""
 
 import os
-import shlex
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 import mtdetr
-from mtdetr_cli.options import AsJson, Assignments, Device, ModelName, RuntimeName, percent, show, table
+from mtdetr.text import counted
+from mtdetr_cli.options import AsJson, Assignments, Device, ModelName, RuntimeName, command, percent, show, table
 
 
 def train(
     data: Annotated[
         list[str] | None,
         Argument(
-            metavar="DATA...",
-            help="Label files, folders, or fiftyone:DATASET. An image that is in two has the boxes of the later. "
-            "Default: `data` in ./mtdetr.yaml, or ./data.",
+            metavar="DATA",
+            help="COCO, Pascal VOC or YOLO labels: files, folders, or fiftyone:DATASET. An image that is in two has "
+            "the boxes of the later. Default: `data` in ./mtdetr.yaml, or ./data.",
         ),
     ] = None,
     unlabeled: Annotated[
@@ -36,9 +36,11 @@ def train(
     label_count: Annotated[
         int | None, Option(metavar="N", help="Keep N labelled images at random, and treat the rest as unlabelled.")
     ] = None,
-    seed: Annotated[int | None, Option(metavar="S", help="Seeds that choice and all else. Default: 0.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Steps, for both stages together.")] = None,
-    time: Annotated[str | None, Option(metavar="30m", help="Time, for both stages together: 90s, 30m, 2h.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="For every random choice. Default: 0.")] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Train for N steps in all. Default: by the number of labelled images.")
+    ] = None,
+    time: Annotated[str | None, Option(metavar="30m", help="Train for this long in all: 90s, 30m, 1h30m.")] = None,
     supervised_only: Annotated[bool, Option("--supervised-only", help="Use no unlabelled images.")] = False,
     out: Annotated[str | None, Option(metavar="RUN", help="The run folder. Default: a new one under ./runs.")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="YAML settings. Default: ./mtdetr.yaml.")] = None,
@@ -48,11 +50,14 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train on the labels, then on unlabelled images too. The same command again resumes."""
+    from mtdetr.console import working
     from mtdetr.runs import RunFolder
     from mtdetr.settings import parse_assignments
 
     settings = parse_assignments(assignments or [])
-    run = mtdetr.train(
+    with working("Loading torch"):
+        from mtdetr import train
+    run = train(
         data,
         unlabeled=unlabeled,
         val=val,
@@ -77,7 +82,7 @@ def train(
         {"run": run.path, "ap": run.ap, "supervised_ap": run.supervised_ap, "corrections": corrections},
         ap_line(run),
         f"Report: {RunFolder(run.path).report}",
-        "Next: mtdetr export" + ("" if out is None else f" --model {shlex.quote(str(run))}"),
+        f"Next: {command('export') if out is None else command('export', '--model', run)}",
     )
 
 
@@ -99,11 +104,11 @@ def evaluate(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """COCO AP of a model, overall and per class."""
+    """Score a model: COCO AP, overall and per class."""
     result = mtdetr.evaluate(data, model, runtime=runtime, device=device)
     show(
         as_json,
         {"ap": result.ap, "ap50": result.ap50, "per_class": result.per_class, "images": result.images},
-        f"AP {percent(result.ap)}, AP50 {percent(result.ap50)}, on {result.images} images.",
+        f"AP {percent(result.ap)}, AP50 {percent(result.ap50)}, on {counted(result.images, 'image')}.",
         *table(["class", "AP"], [[name, percent(ap)] for name, ap in result.per_class.items()]),
     )

@@ -1,14 +1,18 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 from PIL import Image
 
+import mtdetr
 from mtdetr_cli.main import main
+from mtdetr_cli.reviewing import _training_command
 from tests.tiny import TINY_TRAINING
 
 
@@ -45,6 +49,17 @@ def test_the_commands_work_as_typed_one_after_the_other(shapes, workdir, answer)
     assert answer("pseudolabel", shapes / "unlabeled", "--runtime", "torch")["labelled"] == 0
     assert len({pick["path"] for pick in answer("plan", "--budget", 5)["images"]}) == 5
 
+    # The next round keeps this one's labels and unlabelled images, and has the reviewed labels once.
+    expected = shlex.join(["mtdetr", "train", "data", "reviewed", "--unlabeled", str(shapes / "unlabeled")])
+    assert _training_command(None, Path("reviewed")) == expected
+    assert _training_command(labelled["pool"], Path("data")) == expected.replace(" reviewed", "")
+
+
+def test_an_interrupted_pseudolabel_says_how_to_go_on(monkeypatch, capfd):
+    monkeypatch.setattr(mtdetr, "pseudolabel", Mock(side_effect=KeyboardInterrupt))
+    assert main(["pseudolabel", "images"]) == 130
+    assert "The same command continues" in capfd.readouterr().err
+
 
 def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
     settings = [f"--set={key}={json.dumps(value)}" for key, value in TINY_TRAINING.items()]
@@ -65,6 +80,8 @@ def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
         (["train", "x", "--steps", "many"], "--steps"),
         (["train", "x", "--device", "cuda:99"], "not available"),
         (["trian"], "Did you mean"),
+        (["train", "--unlabelled", "x"], "`mtdetr train --help`"),
+        (["pseudolabel", *(f"{number}.jpg" for number in range(999))], "...).\nPut quotes around a glob"),
         (["export"], "no trained run"),
         (["export", "--precision", "int8"], "--precision"),
         (["export", "--batch-size", "4"], "Add --trt"),
