@@ -13,7 +13,7 @@ import platformdirs
 import torch
 
 from mtdetr.config import ImageConfig
-from mtdetr.console import Bar, progress
+from mtdetr.console import working
 from mtdetr.data.resizing import input_size
 from mtdetr.errors import UserError
 from mtdetr.files import write_bytes
@@ -68,8 +68,8 @@ def build_engine(
             config.add_optimization_profile(profile)
         # TensorRT for RTX times nothing while it builds.
         timings = timing_cache(config, _timings_path(library, device)) if library.has_plugins else nullcontext()
-        with timings, stop_requests() as stop, progress("Building", 1, "steps") as bar:
-            config.progress_monitor = _monitor(api, bar, stop)
+        with timings, stop_requests() as stop, working("Building"):
+            config.progress_monitor = _monitor(api, stop)
             library.forget_errors()
             plan = builder.build_serialized_network(network, config)
     if stop.is_set():
@@ -121,26 +121,17 @@ def timing_cache(config: Any, path: Path) -> Iterator[None]:
         _logger.warning("TensorRT will time its kernels again in each build, because that can't be cached: %s", error)
 
 
-def _monitor(api: Any, bar: Bar, stop: threading.Event) -> Any:
+def _monitor(api: Any, stop: threading.Event) -> Any:
     class Monitor(api.IProgressMonitor):
-        """Phases nest. Each fills one step of the phase around it."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.phases: dict[str, tuple[int, int]] = {}
+        """Only for stopping. TensorRT's steps are too uneven to tell the time left by."""
 
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
-            self.phases[name] = 0, max(steps, 1)
+            pass
 
         def step_complete(self, name: str, step: int) -> bool:
-            self.phases[name] = step + 1, self.phases.get(name, (0, 1))[1]
-            share = 0.0
-            for done, steps in reversed(list(self.phases.values())):  # a copy: any of its threads may call
-                share = min((done + share) / steps, 1)
-            bar.advance(completed=share)
             return not stop.is_set()
 
         def phase_finish(self, name: str) -> None:
-            self.phases.pop(name, None)
+            pass
 
     return Monitor()

@@ -9,7 +9,7 @@ import onnx
 import torch
 from PIL import Image
 
-from mtdetr.console import say
+from mtdetr.console import say, working
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.files import sole_writer, write_bytes
@@ -26,6 +26,7 @@ from mtdetr.runtimes.pictures import choose_pictures
 from mtdetr.runtimes.tensorrt_library import FULL, Library, install_command, library_to_build_with
 from mtdetr.runtimes.tensorrt_runtime import EngineError, TensorRTRuntime
 from mtdetr.runtimes.torch_runtime import TorchRuntime
+from mtdetr.text import counted
 from mtdetr_export.engine import build_engine, default_batch_size
 from mtdetr_export.graph import onnx_graph
 from mtdetr_export.half import in_half_precision, with_every_rounding
@@ -84,7 +85,8 @@ def export(
     job = _Job(source, detector, choose_pictures(images, RunFolder(source)))
     with sole_writer(onnx_file.parent):
         say("Tracing the model for ONNX. This can take a minute.")
-        graph = onnx_graph(detector)
+        with working("Tracing"):
+            graph = onnx_graph(detector)
         path, kind = onnx_file, precision or "fp32"
         found = job.write_onnx(graph, path, kind)
         if library is not None:
@@ -104,18 +106,21 @@ class _Job:
     pictures: Sequence[Image.Image]
 
     def write_onnx(self, graph: onnx.ModelProto, path: Path, precision: Precision) -> Difference:
-        say("Checking that the export predicts what torch does.")
-        contents = _in(precision, graph).SerializeToString()
-        found = self._verify(OnnxRuntime(path, CPU, contents), precision, "The ONNX file")
+        with working("Opening the graph"):
+            contents = _in(precision, graph).SerializeToString()
+            runtime = OnnxRuntime(path, CPU, contents)
+        found = self._verify(runtime, precision, "The ONNX file")
         if precision == "fp16":
             found = Difference(*map(max, found, self.check_half_precision(graph, path)))
         write_bytes(path, contents)
+        say(f"{path} matches torch on {counted(len(self.pictures), 'image')}.")
         return found
 
     def check_half_precision(self, graph: onnx.ModelProto, path: Path) -> Difference:
         say("Checking the fp16 graph with each step rounded to 16 bits, as on a GPU.")
-        rounded = with_every_rounding(in_half_precision(graph)).SerializeToString()
-        return self._verify(OnnxRuntime(path, CPU, rounded), "fp16", "The fp16 graph")
+        with working("Opening the graph"):
+            runtime = OnnxRuntime(path, CPU, with_every_rounding(in_half_precision(graph)).SerializeToString())
+        return self._verify(runtime, "fp16", "The fp16 graph")
 
     def write_engine(
         self,
@@ -135,7 +140,6 @@ class _Job:
         plan = build_engine(library, _in(precision, graph), variant, card.image, batch_size, device)
         found = gpu = None
         if device.type == "cuda":
-            say("Checking that the engine predicts what torch does.")
             gpu = torch.cuda.get_device_name(device)
             try:
                 found = self._verify(TensorRTRuntime(library, plan, card, device), precision, "The engine")
@@ -155,9 +159,9 @@ class _Job:
         )
         record.write_with(path, plan)
         if found is None:
-            say(
-                "The engine is unverified, since there is no GPU to run it on. mtdetr verifies it before its first use."
-            )
+            say(f"{path} is unverified, since there is no GPU to run it on. mtdetr verifies it before its first use.")
+        else:
+            say(f"{path} matches torch on {counted(len(self.pictures), 'image')}.")
         return found
 
     def _verify(self, candidate: Runtime, precision: Precision, name: str) -> Difference:

@@ -99,8 +99,11 @@ def library_to_build_with(device: torch.device) -> Library:
     if library is not None:
         return library
     if device.type == "cuda":
-        raise UserError(f"--trt needs TensorRT 10.9 or later, which is not installed.\nRun: {install_command(FULL)}")
+        raise UserError(
+            "--trt needs TensorRT 10.9 or later, which is not installed.\n"
+            f"Run `{install_command(FULL)}`, or leave out --trt for the ONNX file alone."
+        )
     raise UserError(
         "Without a GPU, --trt needs TensorRT for RTX, which is not installed.\n"
-        f"Run `{install_command(RTX)}`, or export on the machine with the GPU after `{install_command(FULL)}`."
+        f"Run `{install_command(RTX)}`, export on the machine with the GPU, or leave out --trt for the ONNX file alone."
     )

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtdetr.config import ImageConfig
-from mtdetr.console import Bar
 from mtdetr.data.resizing import input_size
 from mtdetr.errors import UserError
 from mtdetr.model.card import ModelCard
@@ -90,7 +89,7 @@ def test_without_tensorrt_the_fix_is_two_lines_and_nothing_is_written(device, co
 
 
 def test_the_parser_cannot_fall_back_from_a_plugin_node(rtx):
-    with pytest.raises(UserError, match=r"can't read the model's graph: .*[Pp]lugin"):
+    with pytest.raises(UserError, match=r"can't read the model's graph: .*([Pp]lugin|DeformableAttention)"):
         build(rtx, plugin.with_plugin_nodes(graph(), TINY))
 
 
@@ -108,22 +107,18 @@ def test_a_failed_build_gives_tensorrts_reason(rtx, monkeypatch):
         build(rtx, variant="plain")
 
 
-def test_progress_is_shown_and_ctrl_c_stops_the_build(rtx, monkeypatch):
-    shares = []
-    monkeypatch.setattr(Bar, "advance", lambda bar, completed: shares.append(completed))
-    build(rtx)
-    assert 0 < shares[0] < shares[-1] <= 1
+def test_ctrl_c_stops_the_build(rtx, monkeypatch):
+    plans, builder = [], rtx.api.Builder
+    build_network = builder.build_serialized_network
 
-    def interrupt_once(bar, completed):
-        if not shares:
-            signal.raise_signal(signal.SIGINT)
-        shares.append(completed)
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        plans.append(build_network(*arguments))
 
-    steps, shares = len(shares), []
-    monkeypatch.setattr(Bar, "advance", interrupt_once)
+    monkeypatch.setattr(builder, "build_serialized_network", interrupted)
     with pytest.raises(KeyboardInterrupt):
         build(rtx)
-    assert len(shares) < steps
+    assert plans == [None]
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")

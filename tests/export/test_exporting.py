@@ -43,7 +43,9 @@ def test_the_newest_run_is_exported_with_no_chatter(workdir):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout == f"{run.onnx} 2 True\n"
-    assert [line.split()[0] for line in done.stderr.splitlines()] == ["Using", "Tracing", "Checking"]
+    *steps, verdict = (line for line in done.stderr.splitlines() if not line.startswith("Verifying"))
+    assert [line.split()[0] for line in steps] == ["Using", "Tracing"]
+    assert verdict == f"{run.onnx} matches torch on 2 images."
     assert written(run.onnx.parent) == ["teacher.onnx"]
     assert mtdetr.load(run.path, runtime="onnx", device="cpu").runtime.name == "onnx"
 
