@@ -31,12 +31,14 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model as ONNX or a TensorRT engine, verify it, and print its path."""
-    from mtdetr.console import working
+    from mtdetr.console import say, working
 
     with working("Loading torch"):
         from mtdetr_export import export
     exported = export(model, out=out, images=images, precision=precision, trt=trt, batch_size=batch_size, device=device)
     show(as_json, asdict(exported), str(exported.path))
+    if model is None and out is None and not as_json:  # On stderr, so that stdout is the path alone.
+        say("Next: mtdetr pseudolabel IMAGES")
 
 
 def serve(

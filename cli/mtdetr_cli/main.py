@@ -71,9 +71,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _misuse(error: typer.TyperException) -> str:
     problem = error.format_message()
     context = getattr(error, "ctx", None)
-    advice = f"See `{context.command_path if context else 'mtdetr'} --help`."
+    command = context.command_path if context else "mtdetr"
+    advice = f"See `{command} --help`."
     if problem.startswith("Got unexpected extra"):
-        # The shell makes many arguments of images/*.jpg, or of a path with a space.
+        # The shell makes thousands of arguments of images/*.jpg.
         problem = f"{shorten(problem, 120, placeholder=' ...)')}."
-        advice = f"Put quotes around a glob or a path with spaces. {advice}"
+        takes_no_path = command in ("mtdetr export", "mtdetr serve")
+        fix = "A model goes after --model." if takes_no_path else "Put quotes around a glob or a path with spaces."
+        advice = f"{fix} {advice}"
     return f"{problem}\n{advice}"

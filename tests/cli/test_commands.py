@@ -82,6 +82,7 @@ def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
         (["trian"], "Did you mean"),
         (["train", "--unlabelled", "x"], "`mtdetr train --help`"),
         (["pseudolabel", *(f"{number}.jpg" for number in range(999))], "...).\nPut quotes around a glob"),
+        (["export", "runs/first"], "goes after --model"),
         (["export"], "no trained run"),
         (["export", "--precision", "int8"], "--precision"),
         (["export", "--batch-size", "4"], "Add --trt"),
