@@ -18,14 +18,15 @@ from pydantic import (
 Share = Annotated[float, Field(ge=0, le=1)]
 
 NORM_GROUPS = 32
+SPAN = r"(\d+(?:\.\d+)?)\s*((?:hour|hr|minute|min|second|sec)s?|[hms])"
 
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not re.fullmatch(r"(\s*\d+(\.\d+)?\s*[hms])+\s*", value):
+    if not re.fullmatch(rf"(\s*{SPAN})+\s*", value):
         raise ValueError(f"{value!r} is not a duration such as 90s, 30m or 1h30m")
-    return sum(float(n) * {"h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(r"([\d.]+)\s*([hms])", value))
+    return sum(float(count) * {"h": 3600, "m": 60, "s": 1}[unit[0]] for count, unit in re.findall(SPAN, value))
 
 
 def _switch(value: Any) -> Any:
@@ -197,7 +198,7 @@ class ScheduleConfig(Section):
     supervised_share: Share = 0.25
     """The first stage's share of `steps` or `time`. Ablation: 0 starts the second stage from scratch."""
     least_epochs: NonNegativeFloat = 0
-    """If `time` leaves the first stage fewer passes over the labelled images than this, it gets all of the time."""
+    """With no `init`, a first stage that `time` leaves fewer passes over the labelled images gets all of the time."""
     least_steps: NonNegativeInt = 0
     """The same if it would leave the second stage fewer steps than this."""
     supervised_epochs: PositiveFloat = 2000

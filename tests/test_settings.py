@@ -76,3 +76,8 @@ def test_folders_may_be_named_by_a_year_or_a_date(tmp_path):
     (tmp_path / "a.yaml").write_text("data: 2024\nunlabeled: [2024-05-01]", encoding="utf-16")
     expected = {"data": str(tmp_path / "2024"), "unlabeled": [str(tmp_path / "2024-05-01")]}
     assert read_settings(tmp_path / "a.yaml") == expected
+
+
+@pytest.mark.parametrize("text", ["90m", "1.5h", "90min", "1 hour 30 minutes", "5400 secs"])
+def test_a_duration_as_people_type_it(text):
+    assert configured(f"time={text}").time == 5400

@@ -71,10 +71,13 @@ def _create_network(name: str, weights: str, options: dict[str, Any]) -> Any:
     try:
         network = timm.create_model(name, pretrained=weights != "random", num_classes=0, **options)
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
-        raise UserError(
-            f"Can't build {name} with {weights} weights: {first_line(error)}\n"
-            "Without a connection to huggingface.co, use --set backbone_weights=FILE."
-        ) from None
+        if weights == "pretrained" and (repository := backbone_facts(name).hf_hub_id):
+            cause = first_line(error).partition(". ")[0].removesuffix(".")
+            raise UserError(
+                f"Can't get the backbone's weights: {cause}.\n"
+                f"Offline, copy model.safetensors from huggingface.co/{repository} and add --set backbone_weights=FILE."
+            ) from None
+        raise UserError(f"Can't build {name} with {weights} weights: {first_line(error)}") from None
     if not hasattr(network, "forward_intermediates"):
         raise UserError(f"timm gives no feature maps for {name}. Set model.backbone to another model.")
     return network

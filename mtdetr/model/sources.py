@@ -6,12 +6,13 @@ from pathlib import Path
 
 from mtdetr.console import say
 from mtdetr.errors import UserError
+from mtdetr.locations import AnyPath
 from mtdetr.model.detector import Detector
 from mtdetr.model.transformers_import import import_transformers_model, is_hub_name
 from mtdetr.model.weights import load_detector
 from mtdetr.runs import RunFolder, newest_run
 
-ModelSource = str | os.PathLike[str]
+ModelSource = AnyPath
 
 
 def named_or_newest(source: ModelSource | None) -> Path:
@@ -42,6 +43,8 @@ def read_detector(source: ModelSource) -> Detector:
         raise UserError(
             f"{path} is an export, and this needs torch weights. Name its run folder or a .safetensors file."
         )
+    if path == RunFolder(path.parent).state:
+        raise UserError(f"{path} is what a run resumes from, not a model. Name the run folder, {path.parent}.")
     if path.is_file():
         return load_detector(path)
     if (path / "config.json").is_file() or is_hub_name(path):

@@ -1,7 +1,7 @@
 """COCO AP, and the display thresholds that the same matches suggest."""
 
-import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from mtdetr.console import progress, say
 from mtdetr.data.dataset import read_dataset
 from mtdetr.data.labels import LabelSet
 from mtdetr.errors import ImageError, UserError
+from mtdetr.locations import AnyPath
 from mtdetr.model.card import UNFITTED_THRESHOLD
 from mtdetr.model.sources import ModelSource, named_or_newest
 from mtdetr.runs import RunFolder
@@ -74,14 +75,23 @@ def score(model: Model, labels: LabelSet) -> Evaluation:
     )
 
 
+def _is_model(path: Path) -> bool:
+    return RunFolder(path).record.is_file() or path.suffix in (".safetensors", ".onnx", ".engine")
+
+
 def evaluate(
-    data: str | os.PathLike[str] | None = None,
+    data: AnyPath | None = None,
     model: Model | ModelSource | None = None,
     *,
     runtime: str | None = None,
     device: str | None = None,
 ) -> Evaluation:
-    """The AP of `model` (by default the newest run) on `data` (by default that run's validation images)."""
+    """The AP of `model` (by default the newest run) on `data` (by default that run's validation images).
+
+    A run or a model file in place of `data` is the model.
+    """
+    if model is None and data is not None and _is_model(Path(data).expanduser()):
+        data, model = None, data
     if not isinstance(model, Model):
         source = named_or_newest(model)
         model = load(source, runtime=runtime, device=device)
@@ -93,6 +103,8 @@ def evaluate(
         labels = dataset.split("val", "test")
         [split] = [name for name, candidate in dataset.splits.items() if candidate is labels]
         say(f"Scoring the {len(labels.examples)} images of {dataset.source} (split: {split}).")
+    elif not labels.examples:
+        raise UserError("The run's validation images are no longer where they were. Name their labels as DATA.")
     else:
         say(f"Scoring the run's {len(labels.examples)} validation images.")
     labels.mention_skipped()

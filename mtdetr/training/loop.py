@@ -8,7 +8,7 @@ from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
-from mtdetr.console import progress, say
+from mtdetr.console import progress, say, working
 from mtdetr.data.library import NoUsableImageError
 from mtdetr.devices import PRECISIONS
 from mtdetr.errors import UserError
@@ -65,7 +65,8 @@ class Loop:
         record = self.record
         self.keeper.write(self.run)
         if self.config.time is not None and not record.evaluation_seconds:
-            self.keeper.fit_into(LONGEST_EVALUATION * self.config.time)
+            with working("Timing the model"):
+                self.keeper.fit_into(LONGEST_EVALUATION * self.config.time)
         if record.validation_images:
             self._note(
                 f"To leave time for training, AP is measured on {record.validation_images} of the validation images. "
@@ -89,7 +90,7 @@ class Loop:
     def _current_stage(self) -> Stage:
         stage = self.stages[self.record.stage]
         if reason := too_little_time(self.config, self.data, self.stages, self.record):
-            self._note(f"{reason} The rest of it goes to the labels; a longer --time would use the unlabelled images.")
+            self._note(f"{reason} The rest goes to the labels; a longer --time would use the unlabelled images.")
             return replace(stage, name="supervised")
         return stage
 
@@ -98,7 +99,8 @@ class Loop:
         self._brief_followers(stage)
         self._durations.clear()
         batches = feed(self.learner, self.data, stage.name, record.stage, record.stage_steps)
-        with closing(batches), progress(stage.name.capitalize(), 1, "steps", stage.progress(record)) as bar:
+        title = stage.name.capitalize() + f" ({record.stage + 1}/{len(self.stages)})" * (len(self.stages) > 1)
+        with closing(batches), progress(title, 1, "steps", stage.progress(record)) as bar:
             for batch in batches:
                 self._step(stage, batch)
                 done = stage.progress(record)
@@ -112,7 +114,8 @@ class Loop:
                         return None
                 if self._stop.is_set():
                     self._save()
-                    say(f"Stopped at step {record.step} and saved. The same command continues from there.")
+                    model = "" if record.kept else ", before there is a model"
+                    say(f"Stopped and saved at step {record.step}{model}. The same command continues from there.")
                     raise KeyboardInterrupt
                 if monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
                     self._save()

@@ -56,8 +56,11 @@ def too_little_time(config: Config, data: TrainingData, stages: list[Stage], rec
     if not record.stage or config.time is None or steps >= stages[0].steps:
         return None
     epochs = steps * schedule.supervised_batch / len(data.labelled.examples)
-    if epochs < schedule.least_epochs:
-        return f"The time allowed only {epochs:.0f} passes over the labelled images, too few for a useful teacher."
+    if epochs < schedule.least_epochs and config.init is None:  # a starting model has had its passes
+        return (
+            f"The first stage had time for only {math.floor(epochs)} passes over the labelled images, and a useful "
+            f"teacher needs {schedule.least_epochs:g}."
+        )
     expected = max(0, steps * (stages[1].deadline / record.stage_first_second - 1) / SECOND_STAGE_COST)
     if expected < schedule.least_steps:
         return f"The time would allow only about {expected:.0f} student-teacher steps, too few to gain from them."

@@ -248,3 +248,21 @@ def test_fp16_skips_the_steps_that_overflow_and_then_learns(train):
     second = [row for row in read_metrics(RunFolder(run.path)) if "unlabeled_loss" in row]
     assert any(row.get("gradient_norm", 0) > 0 for row in second)
     assert all(row["supervised_loss"] > 0 for row in second)
+
+
+def test_a_run_in_place_of_the_data_is_the_model_to_score(train):
+    older = train(out="runs/older")
+    RunFolder(train(out="runs/newer").path).teacher.write_bytes(b"not the model that was named")
+    assert mtdetr.evaluate(older).images == mtdetr.evaluate(RunFolder(older.path).teacher).images == 8
+
+
+def test_scoring_says_when_the_validation_images_have_moved(train, shapes, workdir):
+    run = train(data=shutil.copytree(shapes / "data", workdir / "data"))
+    (workdir / "data").rename(workdir / "elsewhere")
+    with pytest.raises(UserError, match="no longer where they were"):
+        mtdetr.evaluate(model=run)
+
+
+def test_a_starting_model_needs_no_passes_to_be_a_teacher(train):
+    record = record_of(train({"schedule.least_epochs": 1e6, "schedule.least_steps": 0}, init=train(), time=1))
+    assert record["checkpoints"][-1]["stage"] == "student-teacher"
