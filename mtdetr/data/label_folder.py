@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from mtdetr.console import progress
+from mtdetr.console import progress, say
 from mtdetr.data.formats.naming import is_image
 from mtdetr.data.identity import file_digest, has_digest, quick_digest
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
@@ -39,13 +39,12 @@ def _digest(folder: Path, receipt: Receipt) -> str:
     return digest.hexdigest()
 
 
-def _last_copies(old: Receipt, new: Receipt) -> list[str]:
-    """The originals of the images that would leave the folder, where those are gone or have changed."""
+def _leaving(old: Receipt, new: Receipt) -> dict[str, str]:
+    """As `Receipt.originals`, the reviewed images that the folder would no longer hold."""
     staying = {*new.originals}
     if old.format_version == 1:
         staying = {quick_digest(Path(path)) for path in new.originals.values()}
-    leaving = {digest: path for digest, path in old.originals.items() if digest not in staying}
-    return [path for digest, path in leaving.items() if not has_digest(Path(path), digest)]
+    return {digest: path for digest, path in old.originals.items() if digest not in staying}
 
 
 def _refuse_to_lose(folder: Path, old: Receipt | None, new: Receipt, images: list[Path]) -> None:
@@ -56,7 +55,7 @@ def _refuse_to_lose(folder: Path, old: Receipt | None, new: Receipt, images: lis
         problem = f"holds the reviewed labels of another dataset, {old.dataset}"
     elif any(parent.resolve().is_relative_to(home) for parent in {image.parent for image in images}):
         problem = "holds some of the images that are to be written"
-    elif last := _last_copies(old, new):
+    elif last := [path for digest, path in _leaving(old, new).items() if not has_digest(Path(path), digest)]:
         problem = f"holds {counted(len(last), 'reviewed image')} whose original is gone or changed, such as {last[0]}"
     elif old.digest not in (None, _digest(folder, old)):
         problem = "has been changed since it was written"
@@ -101,6 +100,9 @@ def write_label_folder(
         old = None
         if any(folder.glob("[!.]*")):
             _refuse_to_lose(folder, old := Receipt.read(folder), receipt, paths)
+        if old and (leaving := [*_leaving(old, receipt).values()]):
+            images = counted(len(leaving), "image")
+            say(f"Taking {images} out of {folder}, no longer marked reviewed for these classes, such as {leaving[0]}.")
         names = FileNames(old.names if old else {})
         staging, named = folder / STAGING_NAME, renamed(splits, names, digests)
         receipt.names = names.given
@@ -108,9 +110,9 @@ def write_label_folder(
         try:
             moves: list[tuple[Location, Path]] = []
             for split, labels in splits.items():
-                (images := staging / FORMATS[format].images.format(split=split)).mkdir(parents=True, exist_ok=True)
+                (home := staging / FORMATS[format].images.format(split=split)).mkdir(parents=True, exist_ok=True)
                 sources = [(remote or {}).get(example.path, example.path) for example in labels.examples]
-                moves += zip(sources, (images / example.path for example in named[split].examples), strict=True)
+                moves += zip(sources, (home / example.path for example in named[split].examples), strict=True)
             FORMATS[format].write(named, staging)
             with progress("Writing", len(moves), "images") as bar:
                 for _ in prefetch(lambda move: _place(*move, not receipt.dataset), moves, MAX_THREADS):

@@ -28,7 +28,7 @@ class Receipt(BaseModel):
     originals: dict[str, str] = {}
     """By its digest, where each reviewed image was copied from."""
     names: dict[str, str] = {}
-    """Every name that a reviewed image has had here, with the image's digest."""
+    """Every name that an image has had here, with its digest or, if it was not reviewed, its path."""
     corrections: Corrections | None = None
     digest: str | None = None
     """Of the files as they were written. None until all are in place."""

@@ -31,17 +31,23 @@ class FileNames:
     """Gives each image a name in one flat folder: its own, unless that is taken or would be misread."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
-        """`given` has the digest of each name from earlier times. A training run may still be reading by those."""
+        """`given` has the image of each name from earlier times. A training run may still be reading by those."""
         self.given = dict(given)
         self._taken = set(map(key_of, given))
         self._repeats: dict[str, int] = {}
-        self._kept: dict[str | None, list[str]] = defaultdict(list)
-        for name, digest in given.items():
-            self._kept[digest].append(name)
+        self._kept: dict[str, list[str]] = defaultdict(list)
+        for name, image in given.items():
+            self._kept[image].append(name)
 
-    def choose(self, own: str, digest: str | None) -> str:
-        if self._kept[digest]:
-            return self._kept[digest].pop(0)
+    def choose(self, path: Path, digest: str | None) -> str:
+        """A copy is known by its digest, and a link by its path."""
+        image = digest or str(path)
+        kept = self._kept.get(image) or self._kept.get(str(path))
+        name = kept.pop(0) if kept else self._unused(path.name)
+        self.given[name] = image
+        return name
+
+    def _unused(self, own: str) -> str:
         name = AWKWARD.sub("_", own if is_image(own) else f"{own}.jpg")
         stem, _, suffix = name.rpartition(".")
         key = key_of(name)
@@ -49,8 +55,6 @@ class FileNames:
             self._repeats[key] = self._repeats.get(key, 1) + 1
             name = f"{stem}-{self._repeats[key]}.{suffix}"
         self._taken.add(key_of(name))
-        if digest:
-            self.given[name] = digest
         return name
 
 
@@ -135,6 +139,6 @@ def renamed(splits: Splits, names: FileNames, digests: Mapping[Path, str]) -> di
     """As `Format.write` takes them."""
 
     def flat(example: Example) -> Example:
-        return replace(example, path=Path(names.choose(example.path.name, digests.get(example.path))))
+        return replace(example, path=Path(names.choose(example.path, digests.get(example.path))))
 
     return {split: replace(labels, examples=list(map(flat, labels.examples))) for split, labels in splits.items()}

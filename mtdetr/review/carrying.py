@@ -57,7 +57,7 @@ def _carried(theirs: Document, ours: Document, added: set[str], dropped: set[str
     return {
         LABELS: merged(LABELS, LABELS),
         "proposed": merged("proposed" if theirs.get("proposed") else "predictions", "predictions"),
-        "tags": [RECHECK if added and tag == REVIEWED else tag for tag in theirs.get("tags") or []],
+        "tags": [RECHECK if added and tag == REVIEWED else tag for tag in theirs.get("tags") or [] if tag != SENT],
         "last_modified_at": datetime.now(UTC),
     }
 
@@ -66,10 +66,12 @@ def _carry(other: fo.Dataset, dataset: fo.Dataset) -> None:
     classes, checked = task_classes(dataset), reviewed_classes(other)
     added, dropped = classes - checked, set() if same_task(other, classes) else checked - reviewed_classes(dataset)
     carried = away = 0
-    work = list(samples_of(other).find({"path": {"$ne": None}} | WORKED_ON))
+    # An image that has moved twice has two pieces of work, and the first that is copied stays.
+    work = list(samples_of(other).find({"path": {"$ne": None}} | WORKED_ON).sort("last_modified_at", -1))
     for theirs, ours, same in list(_with_twins(dataset, work)):
         # What an annotator has yet to hand in arrives in the dataset that sent it, and a copy made now would hide it.
-        if SENT in (theirs.get("tags") or ()):
+        # Nothing arrives for an image that has been marked there since.
+        if SENT in (tags := theirs.get("tags") or ()) and REVIEWED not in tags:
             away += 1
             continue
         fields = {"image_changed": bool(theirs.get("image_changed")) or not same, "carried_from": other.name}
@@ -84,7 +86,8 @@ def _carry(other: fo.Dataset, dataset: fo.Dataset) -> None:
         say(f"Nobody has looked for {names} there. Images that were reviewed have the tag {RECHECK}: mark them again.")
     if away:
         command = shlex.join(["mtdetr", "receive", other.info[INFO_KEY]["pool"]])
-        say(f"{counted(away, 'image is', 'images are')} with an annotator. Run `{command}`, then review again.")
+        say(f"{counted(away, 'image is', 'images are')} with an annotator, and not carried over.")
+        say(f"Run `{command}`, or remove the tag {SENT} in the dataset {other.name}. Then review again.")
 
 
 def carry_work(dataset: fo.Dataset) -> None:

@@ -144,10 +144,10 @@ def test_a_kill_leaves_the_old_labels_or_a_folder_that_says_it_is_unfinished(wri
     assert read_dataset(tmp_path / "out").format == "coco"
 
 
-def write_reviewed(folder, paths, format="coco"):
+def write_reviewed(folder, paths, format="coco", dataset="pool-1"):
     boxes = np.float32([[8, 4, 24, 20]]), np.zeros(1, np.int64), np.zeros(1, bool)
     labels = LabelSet(("cat",), (7,), [Example(path, *Image.open(path).size, *boxes) for path in paths])
-    receipt = Receipt(classes=("cat",), category_ids=(7,), dataset="pool-1", dataset_id="1")
+    receipt = Receipt(classes=("cat",), category_ids=(7,), dataset=dataset, dataset_id="1")
     write_label_folder({"train": labels}, folder, format, receipt)
     return {path.name: path.read_bytes() for path in read_dataset(folder).split("train").paths()}
 
@@ -162,6 +162,23 @@ def test_a_name_never_passes_to_another_image_and_no_image_that_stays_is_ever_mi
     assert set(seen) == {True}
     write_reviewed(out, [first])
     assert write_reviewed(out, [first, third], "voc") == {"a-2.jpg": first.read_bytes(), "a-3.jpg": third.read_bytes()}
+
+
+def test_a_predicted_image_keeps_its_name_too_and_when_it_has_been_reviewed(tmp_path):
+    first, second = (write_image(tmp_path / str(seed) / "a.jpg", seed) for seed in range(2))
+    write_reviewed(tmp_path / "out", [second], dataset=None)
+    for dataset in (None, "pool-1", "pool-1"):
+        written = write_reviewed(tmp_path / "out", [first, second], dataset=dataset)
+        assert written == {"a.jpg": second.read_bytes(), "a-2.jpg": first.read_bytes()}
+
+
+def test_no_reviewed_image_leaves_the_folder_unsaid(tmp_path, capsys):
+    images = [write_image(tmp_path / f"{seed}.jpg", seed) for seed in range(2)]
+    for _ in range(2):
+        write_reviewed(tmp_path / "out", images)
+    assert "Taking" not in capsys.readouterr().err
+    write_reviewed(tmp_path / "out", images[:1])
+    assert f"no longer marked reviewed for these classes, such as {images[1]}" in capsys.readouterr().err
 
 
 def test_the_last_copy_of_a_frame_is_not_taken_for_another_frame(tmp_path):

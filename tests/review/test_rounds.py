@@ -162,6 +162,26 @@ def test_work_follows_images_that_were_moved(fo, load, pool, images, tmp_path):
     assert truth(dataset) == (CORRECTED, REPORT)
 
 
+def test_the_latest_work_follows_images_that_were_moved_twice(fo, load, pool, images, tmp_path):
+    dataset, _ = load(pool)
+    dataset.limit(1).tag_samples("reviewed")
+    for name in ("moved", "again"):
+        images = sorted(images[0].parent.rename(tmp_path / name).iterdir())
+        assert load(write_pool(pool, list(map(made_up_row, images))))[0] is dataset
+        if name == "moved":
+            (sample := dataset[str(images[0])]).labels.detections = []
+            sample.save()
+    assert truth(dataset)[0] == {"00.png": []}
+
+
+def test_an_image_that_was_marked_while_it_was_sent_is_carried_over(fo, load, pool, images, tmp_path, capsys):
+    both, _ = load(pool)
+    both.limit(2).tag_samples("sent")
+    both.limit(1).tag_samples("reviewed")
+    assert load(retrained_pool(tmp_path / "cats", images, **CATS_ONLY))[0].count_sample_tags() == {"reviewed": 1}
+    assert "1 image is with an annotator" in capsys.readouterr().err
+
+
 def test_a_changed_image_is_no_truth_until_it_is_marked_again_and_a_new_time_is_no_change(fo, load, pool, images):
     from mtdetr.review.operators import mark_reviewed
 
