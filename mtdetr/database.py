@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from mtdetr.console import working
 from mtdetr.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 DATASET_PREFIX = "fiftyone:"
 """Before a dataset's name, where a path could stand."""
 SERVICE_FLAG = "--51-service"
+MONGODB_COMMAND = "micromamba create -y -p ~/mongodb -c conda-forge mongodb=8.0 && export PATH=$PATH:~/mongodb/bin"
 
 Document = dict[str, Any]
 """As MongoDB holds it."""
@@ -51,7 +53,8 @@ def connected() -> Iterator[None]:
     try:
         os.dup2(2, 1)
         with redirect_stdout(sys.stderr):
-            connect()
+            with working("Starting FiftyOne"):
+                connect()
             yield
     finally:
         os.dup2(stdout, 1)
@@ -98,8 +101,8 @@ def _find_mongod() -> None:
         mongod = shutil.which("mongod")
         if mongod is None:
             raise UserError(
-                "FiftyOne needs MongoDB, and there is no mongod on PATH. Set FIFTYONE_DATABASE_URI, or get one:\n"
-                "micromamba create -y -p ~/mongodb -c conda-forge mongodb=8.0 && export PATH=$PATH:~/mongodb/bin"
+                "FiftyOne needs MongoDB, and there is no mongod on PATH. Set FIFTYONE_DATABASE_URI, or get one "
+                f"(conda takes the same words):\n{MONGODB_COMMAND}"
             ) from None
         constants.FIFTYONE_DB_BIN_DIR = str(Path(mongod).absolute().parent)
 

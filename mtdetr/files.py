@@ -41,15 +41,20 @@ def replacing(path: Path) -> Iterator[Path]:
     Writers of one path take turns. They share the hidden name, so the next one clears what a kill has left.
     """
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    with locked(partial.with_name(f"{partial.name}.lock")):
-        try:
-            partial.unlink(missing_ok=True)
-            yield partial
-            with partial.open("rb+") as written:
-                os.fsync(written.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    try:
+        with locked(partial.with_name(f"{partial.name}.lock")):
+            try:
+                partial.unlink(missing_ok=True)
+                yield partial
+                with partial.open("rb+") as written:
+                    os.fsync(written.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        if partial.name in str(error.filename):  # People know only the name that they asked for.
+            error.filename = str(path)
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

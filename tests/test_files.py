@@ -32,6 +32,13 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old"}
 
 
+def test_a_failed_write_names_the_file_that_was_asked_for(tmp_path):
+    (tmp_path / ".a.partial.lock").mkdir()
+    with pytest.raises(OSError) as failure, replacing(tmp_path / "a"):
+        pass
+    assert failure.value.filename == str(tmp_path / "a")
+
+
 def test_a_folder_has_one_writer_at_a_time_though_its_lock_comes_and_goes(tmp_path):
     inside, most = [], []
 

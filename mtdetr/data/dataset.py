@@ -1,7 +1,7 @@
 """Finds the labels that DATA stands for, whatever their format."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mtdetr.data.coco import load_coco, read_coco
@@ -15,6 +15,7 @@ from mtdetr.data.formats.tree import Tree, normal
 from mtdetr.data.formats.yolo_description import DESCRIPTION_SUFFIXES, read_description
 from mtdetr.data.formats.yolo_names import NAMES_FILE
 from mtdetr.data.labels import Fault, LabelSet, Note, Skipped
+from mtdetr.data.listing import IMAGE_SUFFIXES
 from mtdetr.data.receipt import Receipt
 from mtdetr.database import DATASET_PREFIX
 from mtdetr.errors import UserError
@@ -34,8 +35,6 @@ class Dataset:
     """coco, voc, yolo or fiftyone."""
     splits: dict[str, LabelSet]
     """All share one list of classes."""
-    remarks: list[Note] = field(default_factory=list)
-    """Notes that only `check` shows, since beside another file or `--val` they would mislead."""
     corrections: Corrections | None = None
     """What people did to the model's boxes, if these labels come from `mtdetr review`."""
 
@@ -51,7 +50,7 @@ class Dataset:
     def notes(self) -> list[Note]:
         """Each once, with the files of all splits."""
         paths: dict[str, list[Path]] = {}
-        for note in [*(note for labels in self.splits.values() for note in labels.notes), *self.remarks]:
+        for note in (note for labels in self.splits.values() for note in labels.notes):
             paths.setdefault(note.text, []).extend(note.paths)
         return [Note(text, concerned) for text, concerned in paths.items()]
 
@@ -103,6 +102,8 @@ def _advice(tree: Tree, folder: Path) -> str:
             return f"Unpack {file.name}, if they are in there."
         if file.suffix.lower() == ".xml" and (problem := voc.problem_with(file)):
             return f"As for {file.name}, {problem}. {EXPORT_AGAIN}"
+    if any(tree.find(*IMAGE_SUFFIXES, within=folder)):
+        return f"{EXPORT_AGAIN} To train on images with no labels, put them after --unlabeled."
     return EXPORT_AGAIN
 
 
@@ -189,15 +190,15 @@ def read_dataset(source: AnyPath) -> Dataset:
     if corrections:
         notes.append(Note(str(corrections)))
     splits = {split: splits[split] for split in SPLIT_ORDER if split in splits}
-    remarks: list[Note] = []
     if name == "coco":
         # The images that one file doesn't list are mostly those of the next.
-        (notes if path.is_dir() else remarks).extend(unlisted_images(splits.values()))
+        notes += [replace(note, only_for_check=not path.is_dir()) for note in unlisted_images(splits.values())]
     else:
         splits = _without_repeats(splits, notes)
     splits = _without_test_images(splits, notes)
     if twice := _shared_with_train(splits, "val"):
-        remarks.append(Note("Images that are in both the train and the val split are used for validation only", twice))
+        text = "Images that are in both the train and the val split are used for validation only"
+        notes.append(Note(text, twice, only_for_check=True))
     faults = {item.fault for labels in splits.values() for item in labels.skipped}
     if Fault.MISSING_IMAGE in faults and not any(labels.examples for labels in splits.values()):
         notes.append(Note(NO_IMAGES))
@@ -207,4 +208,4 @@ def read_dataset(source: AnyPath) -> Dataset:
     aligned = {split: labels.with_classes(shared.classes, shared.category_ids) for split, labels in splits.items()}
     first, labels = next(iter(aligned.items()))
     aligned[first] = replace(labels, notes=[*notes, *_lookalike_classes(shared.classes), *labels.notes])
-    return Dataset(path, name, aligned, remarks, corrections)
+    return Dataset(path, name, aligned, corrections)

@@ -59,6 +59,8 @@ class Note:
 
     text: str
     paths: Sequence[Path] = ()
+    only_for_check: bool = False
+    """For one that training doesn't depend on, or that would mislead beside another file or `--val`."""
 
     def __str__(self) -> str:
         if not self.paths:
@@ -119,13 +121,13 @@ class LabelSet:
     def paths(self) -> set[Path]:
         return {example.path for example in self.examples}
 
-    def mention_skipped(self) -> None:
+    def mention_skipped(self, lister: str = "`mtdetr check`") -> None:
         """Says which conventions were applied, and counts and names what was skipped."""
         shown = first_few(self.skipped, MAX_MENTIONS)
-        lines = [*map(str, self.notes), *(f"Skipped in {item.path}: {item.reason}." for item in shown)]
-        if self.skipped:
-            rest = " `mtdetr check` lists them." if len(shown) < len(self.skipped) else ""
-            lines.append(f"Skipped in all: {tally(self.skipped)}.{rest}")
+        lines = [str(note) for note in self.notes if not note.only_for_check]
+        lines += [f"Skipped in {item.path}: {item.reason}." for item in shown]
+        if len(shown) < len(self.skipped):
+            lines.append(f"Skipped in all: {tally(self.skipped)}. {lister} lists them.")
         for line in lines:
             say(printable(line))
 

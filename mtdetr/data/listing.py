@@ -2,6 +2,7 @@
 
 import glob
 import io
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -117,15 +118,17 @@ def _with_status(path: Location) -> Location:
 
 def _listed(file: Location) -> Iterator[Location]:
     content = file.open("rb") if isinstance(file, Path) else io.BytesIO(file.read_bytes())
+    encoding = json.detect_encoding(content.read(4))  # PowerShell's > writes UTF-16.
+    content.seek(0)
     try:
-        with io.TextIOWrapper(content, "utf-8-sig") as lines:
+        with io.TextIOWrapper(content, encoding) as lines:
             entries = (_entry(line.strip('"'), file.parent) for line in map(str.strip, lines) if line)
             for kind, group in groupby(entries, type):
                 if kind is S3Path:  # Each object's size and time take a request.
                     yield from prefetch(_with_status, group, MAX_THREADS, waits=True)
                 else:
                     yield from group
-    except ValueError:  # From the decoder, or for a path with the zero bytes of UTF-16.
+    except ValueError:  # From the decoder, or for a path with a zero byte.
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8, with one image path on each line.") from None
 
 

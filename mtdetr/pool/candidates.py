@@ -34,7 +34,7 @@ class Summaries:
     scores: Floats
     """[N, classes]: the best score of any query."""
     mass: Floats
-    """The sum of the queries' squared scores, which grows with the number of objects."""
+    """The sum of the queries' scores: how many objects the model expects."""
     detections: NDArray[np.int64]
     """How many queries pass their threshold."""
 
@@ -57,7 +57,7 @@ class Summaries:
             embeddings(batch["embedding"]),
             batch["uncertainty"].to_numpy(),
             probs.max(1),
-            (best**2).sum(1),
+            best.sum(1),
             (best >= np.asarray(thresholds, np.float32)[probs.argmax(2)]).sum(1),
         )
 

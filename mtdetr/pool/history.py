@@ -1,5 +1,6 @@
 """The run whose teacher made a pool, and what it was trained on."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,7 +51,8 @@ def _boxes_in(file: Path) -> dict[str, list[int]]:
 def run_of(pool: Pool) -> RunFolder | None:
     """The run whose teacher made the pool: where the manifest says, under ./runs, or beside the pool's ./pools."""
     homes = [RUNS, pool.path.resolve().parent.parent / RUNS] if isinstance(pool.path, Path) else [RUNS]
-    runs = [RunFolder.around(pool.manifest.model)] if pool.manifest.model else []
+    named = pool.manifest.model  # Messages name the run, and as people would type it.
+    runs = [RunFolder.around(named.removeprefix(f"{Path.cwd()}{os.sep}"))] if named else []
     runs += [RunFolder(record.parent) for home in homes for record in sorted(home.glob("*/run.json"))]
     for run in filter(None, runs):
         with suppress(UserError, OSError):  # Another run's trouble is not this pool's.

@@ -46,7 +46,9 @@ class Manifest(BaseModel):
         path = folder / MANIFEST_NAME
         if not path.is_file():
             problem = "is not a pool" if folder.exists() else "does not exist"
-            raise UserError(f"{folder} {problem}. Name a folder that `mtdetr pseudolabel` wrote.")
+            raise UserError(
+                f"{folder} {problem}. Name a folder that `mtdetr pseudolabel` wrote, or none for the newest."
+            )
         try:
             fields = json.loads(path.read_bytes())
             refuse_newer_format(f"The pool {folder}", fields["format_version"], FORMAT_VERSION)

@@ -70,6 +70,8 @@ def plan(
     outside = summaries_of(known.difference(rows.paths), opened, partial(_model_of, opened, run, backbone, device))
     knowledge = _knowledge(Summaries.joined([rows, *outside]), excluded, history, opened)
     candidates = _still_there(candidates)
+    if not is_survey(opened.manifest):  # A pool doesn't know if its labelling was stopped, but this count shows it.
+        say(f"Choosing among {counted(candidates.total, 'image')} of {opened.path}.")
     choices = []
     with progress("Choosing", min(budget, len(candidates.images)), "images") as bar:
         for choice in islice(choose(candidates.images, knowledge), min(budget, len(candidates.images))):
@@ -100,6 +102,11 @@ def _open(
         pool = open_filled_pool(source)
         _refuse_too_many(budget, pool.count)
         return pool, set()
+    if RunFolder.around(Path(source).expanduser()):
+        raise UserError(
+            f"{os.fspath(source)} is a run's model, not a pool. Run `mtdetr pseudolabel IMAGES` with it as --model, "
+            "and then plan from that pool."
+        )
     paths = sample_images(source, budget + excluded)
     _refuse_too_many(budget, lambda: len(paths))
     say(f"Choosing by the pretrained backbone alone, among {counted(len(paths), 'image')}.")
@@ -152,9 +159,15 @@ def _knowledge(known: Summaries, excluded: set[str], history: History, pool: Poo
 
 
 def _still_there(candidates: Candidates) -> Candidates:
-    """Without images that have been deleted. If all are missing, the pool was made elsewhere, and they all stay."""
+    """Without images that have been deleted. If all are missing, the pool may be from elsewhere, and all stay."""
     there = np.array([is_address(path) or os.access(path, os.F_OK) for path in candidates.images.paths], bool)
-    if there.all() or not there.any():
+    if there.all():
+        return candidates
+    if not there.any():
+        say(
+            f"The pool's images are not on this machine, such as {candidates.images.paths[0]}. The plan has those "
+            "paths.\nIf the images have moved, run `mtdetr pseudolabel` on their new place, and plan again."
+        )
         return candidates
     say(f"Leaving out images that are gone, such as {candidates.images.paths[~there][0]}.")
     sampled = int(there[: candidates.sampled].sum())

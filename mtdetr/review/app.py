@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
-from urllib.parse import quote
 
-from mtdetr.console import say
+from mtdetr.console import say, working
 from mtdetr.database import connected, require_fiftyone
 from mtdetr.errors import UserError
 from mtdetr.locations import Location
@@ -66,20 +65,19 @@ def review(
     with connected():
         from mtdetr.review.preparing import prepare
         from mtdetr.review.server import AppServer, install_plugin
-        from mtdetr.review.workspace import WORKSPACE, first_view
+        from mtdetr.review.workspace import address_of
 
         install_plugin()
         # The server takes seconds to start, and does so during the import.
-        server = AppServer(port)
+        server = AppServer(port, opened.manifest.id)
         try:
             dataset, imported = prepare(opened, [classes] if isinstance(classes, str) else classes)
-            server.wait_until_listening()
+            with working("Starting the App"):
+                server.wait_until_listening()
         except BaseException:
             server.stop()
             raise
-        url = (
-            f"http://{LOOPBACK}:{port}/datasets/{quote(dataset.name)}?view={first_view(dataset)}&workspace={WORKSPACE}"
-        )
+        url = f"http://{LOOPBACK}:{port}{address_of(dataset)}"
         running = Review(url, opened.path, dataset.name, len(dataset), imported, server)
         if open_browser:
             webbrowser.open(url)

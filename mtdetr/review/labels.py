@@ -10,10 +10,7 @@ import numpy as np
 from mtdetr.console import progress, say
 from mtdetr.data.corrections import Corrections
 from mtdetr.data.formats.fiftyone_samples import read_samples, unmarked_work
-from mtdetr.data.formats.fiftyone_schema import (
-    LABELS,
-    declared_classes,
-)
+from mtdetr.data.formats.fiftyone_schema import LABELS, declared_classes
 from mtdetr.data.label_folder import write_label_folder
 from mtdetr.data.labels import Example, Fault, LabelSet, Skipped
 from mtdetr.data.receipt import Receipt
@@ -74,7 +71,9 @@ def labels(
         with connected():
             if datasets := datasets_of(opened):
                 return write_reviewed(datasets, format, Path(out))
-    raise UserError(f"The images of {opened.path} have not been opened in FiftyOne on this machine. {HOW_TO_MARK}")
+    raise UserError(
+        f"The images of {opened.path} have not been opened in FiftyOne on this machine, with its classes. {HOW_TO_MARK}"
+    )
 
 
 def _predicted(pool: Pool, threshold: float | None) -> tuple[LabelSet, dict[Path, Location]]:
@@ -120,7 +119,7 @@ def _write(
     remote: dict[Path, Location] | None = None,
 ) -> Labels:
     for each in splits.values():
-        each.mention_skipped()
+        each.mention_skipped("--json")
     filled = {split: each for split, each in splits.items() if each.examples}
     if not filled:
         raise UserError("Every image was skipped, so there is nothing to write.")

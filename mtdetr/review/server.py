@@ -13,7 +13,7 @@ import fiftyone as fo
 from fiftyone.core.odm import get_db_conn
 from fiftyone.core.service import Service
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mtdetr.data.formats.fiftyone_schema import INFO_KEY, LABELS
@@ -33,14 +33,14 @@ class AppServer(Service):
     service_name = "server"
     allow_headless = True
 
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, port: int, pool_id: str) -> None:
+        self.port, self.pool_id = port, pool_id
         super().__init__()
 
     @property
     def command(self) -> list[str]:
         # -P keeps this folder off the import path, where its modules would hide others of the same name.
-        return [sys.executable, "-P", str(Path(__file__).absolute()), str(self.port)]
+        return [sys.executable, "-P", str(Path(__file__).absolute()), str(self.port), self.pool_id]
 
     @property
     def env(self) -> dict[str, str]:
@@ -72,6 +72,15 @@ def _fetch_if_missing(file: str) -> None:
                     fetch_preview(sample)
 
 
+def _home(pool_id: str) -> str | None:
+    """The address of the pool's dataset, which has no name yet when the server starts. Its clones are younger."""
+    from mtdetr.review.workspace import address_of
+
+    query = {"$or": [{f"info.{INFO_KEY}.{key}": pool_id} for key in ("pool_id", "earlier_pool_ids")]}
+    found = get_db_conn().datasets.find_one(query, ["name"], sort=[("created_at", 1)])
+    return address_of(fo.load_dataset(found["name"], reload=True)) if found else None
+
+
 def _refusal(request: Request) -> str:
     """Why a request would cost someone their work, or nothing."""
     from fiftyone.server.events import get_state
@@ -88,11 +97,14 @@ def _refusal(request: Request) -> str:
     return ""
 
 
-def _around(app: ASGIApp) -> ASGIApp:
+def _around(app: ASGIApp, pool_id: str) -> ASGIApp:
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             if reason := _refusal(request := Request(scope)):
                 return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
+            # What people type after `ssh -L`. FiftyOne would show no dataset there.
+            if scope["path"] == "/" and (home := await asyncio.to_thread(_home, pool_id)):
+                return await RedirectResponse(home)(scope, receive, send)
             if scope["path"] == "/media":
                 await asyncio.to_thread(_fetch_if_missing, request.query_params.get("filepath", ""))
         await app(scope, receive, send)
@@ -100,7 +112,7 @@ def _around(app: ASGIApp) -> ASGIApp:
     return handle
 
 
-def _serve(port: int) -> None:
+def _serve(port: int, pool_id: str) -> None:
     # FiftyOne's launcher sets this for all it starts, and with it set the server would not connect to the database.
     os.environ.pop("FIFTYONE_DISABLE_SERVICES", None)
     from fiftyone.server.app import app
@@ -115,8 +127,8 @@ def _serve(port: int) -> None:
     config = OwnHostOnly()
     config.bind = [f"{LOOPBACK}:{port}"]
     set_port(port)
-    asyncio.run(serve(_around(app), config))  # type: ignore[arg-type]
+    asyncio.run(serve(_around(app, pool_id), config))  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2])

@@ -1,6 +1,7 @@
 """What makes a dataset ready to work in: its saved views, the plan and the near-duplicates in them, and the layout."""
 
 from itertools import cycle
+from urllib.parse import quote
 
 import fiftyone as fo
 from fiftyone import ViewField
@@ -88,10 +89,12 @@ def arrange(dataset: fo.Dataset) -> None:
     dataset.save()
 
 
-def first_view(dataset: fo.Dataset) -> str:
-    """Its name in an address."""
+def address_of(dataset: fo.Dataset) -> str:
+    """What follows the host, to open it on the plan if any of that is left."""
     planned = dataset.has_saved_view(TO_ANNOTATE) and len(dataset.load_saved_view(TO_ANNOTATE).limit(1))
-    return str(to_slug(TO_ANNOTATE if planned else UNCERTAIN))
+    return (
+        f"/datasets/{quote(dataset.name)}?view={to_slug(TO_ANNOTATE if planned else UNCERTAIN)}&workspace={WORKSPACE}"
+    )
 
 
 def show_plan(pool: Pool, dataset: fo.Dataset) -> None:

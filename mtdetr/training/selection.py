@@ -19,7 +19,7 @@ from mtdetr.data.listing import find_images
 from mtdetr.errors import UserError
 from mtdetr.locations import Location
 from mtdetr.runs import RunFolder
-from mtdetr.training.sources import Source, copies_among, joined, read_source
+from mtdetr.training.sources import Source, copies_among, joined, read_source, with_matched_classes
 
 FEWEST_FOR_HOLDOUT = 20
 LARGEST_HOLDOUT = 200
@@ -85,6 +85,7 @@ def _read_sources(config: Config) -> tuple[list[Source], LabelSet | None]:
     """With the validation labels of them all."""
     validation = None if config.val is None else read_dataset(config.val).split("val", "test")
     sources = [read_source(name, first=not place, validation=validation) for place, name in enumerate(config.data)]
+    sources = with_matched_classes(sources)
     if validation is not None:
         validation.mention_skipped()
     elif own := [source.validation for source in sources if source.validation]:
@@ -141,6 +142,7 @@ def select_data(config: Config) -> TrainingData:
 
     random = np.random.default_rng(config.seed)
     pool = {path for source in config.unlabeled for path in _existing_images(source)}
+    named = len(pool)
     if config.label_count is not None:
         if config.label_count > len(labelled.examples):
             raise UserError(
@@ -173,6 +175,8 @@ def select_data(config: Config) -> TrainingData:
         raise UserError("The images chosen for training have no boxes. Raise --label-count, or choose another --seed.")
 
     pool -= labelled.paths() | test | held
+    if named and not pool and not config.supervised_only:
+        say(f"Every image of --unlabeled ({named:,}) is a labelled, validation or test image already.")
     unlabelled = sorted(pool, key=lambda path: (not isinstance(path, Path), path))
     reviews = [source.corrections for source in sources if source.corrections]
     return TrainingData(

@@ -11,15 +11,18 @@ from mtdetr.console import progress, say
 from mtdetr.data.copies import Lookalikes, read_to_compare, thumbnail
 from mtdetr.data.corrections import Corrections
 from mtdetr.data.dataset import UNNAMED, read_dataset
+from mtdetr.data.formats.naming import folded
 from mtdetr.data.identity import originals
 from mtdetr.data.labels import LabelSet
 from mtdetr.data.prefetch import MAX_THREADS, prefetch
 from mtdetr.errors import ImageError, UserError
-from mtdetr.text import counted
+from mtdetr.text import counted, printable
 
 
 @dataclass(frozen=True)
 class Source:
+    name: str
+    classes: tuple[str, ...]
     training: LabelSet | None
     validation: LabelSet | None
     test: set[Path]
@@ -46,7 +49,35 @@ def read_source(name: str, *, first: bool, validation: LabelSet | None) -> Sourc
         labels.mention_skipped()
     if not any(labels.examples for labels in splits.values()):
         raise UserError(f"{name} has no usable images. `mtdetr check` shows what was read.")
-    return Source(training, own, others["test"].paths() if "test" in others else set(), dataset.corrections)
+    test = others["test"].paths() if "test" in others else set()
+    return Source(name, dataset.classes, training, own, test, dataset.corrections)
+
+
+def _respelled(source: Source, known: Collection[str]) -> Source:
+    """With the letter case of `known`. Where either list tells classes apart by case alone, they stay apart."""
+    classes = []
+    for name in source.classes:
+        earlier, own = ([other for other in each if folded(other) == folded(name)] for each in (known, source.classes))
+        classes.append(earlier[0] if len(earlier) == len(own) == 1 else name)
+        if classes[-1] != name:
+            say(printable(f"The class {name} of {source.name} is taken for {classes[-1]}."))
+    training, validation = (
+        each and replace(each, classes=tuple(classes)) for each in (source.training, source.validation)
+    )
+    return replace(source, classes=tuple(classes), training=training, validation=validation)
+
+
+def with_matched_classes(sources: Sequence[Source]) -> list[Source]:
+    """A class that was renamed in one source would become two, each of them background in the other's images."""
+    matched: list[Source] = []
+    known: dict[str, None] = {}
+    for source in sources:
+        matched.append(_respelled(source, known))
+        known |= dict.fromkeys(matched[-1].classes)
+    for source in matched:
+        if source.training and (lacking := ", ".join(name for name in known if name not in source.classes)):
+            say(printable(f"Not among the classes of {source.name}, so background in its images: {lacking}."))
+    return matched
 
 
 def joined(first: LabelSet, later: Sequence[LabelSet]) -> LabelSet:

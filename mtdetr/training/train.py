@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from mtdetr.files import sole_writer, write_text
 from mtdetr.locations import AnyPath
 from mtdetr.runs import RUNS, RunFolder
 from mtdetr.settings import Settings, build_config, merge, read_settings
+from mtdetr.text import counted
 from mtdetr.training.following import follow
 from mtdetr.training.job import Job, completed, resolve_job, with_absolute_paths
 from mtdetr.training.learner import Learner
@@ -26,6 +28,7 @@ from mtdetr.training.loop import Loop
 from mtdetr.training.record import Record
 from mtdetr.training.report import save_samples, write_report
 from mtdetr.training.selection import store_selection
+from mtdetr.training.stages import plan_stages
 from mtdetr.training.start import starting_detector
 from mtdetr.training.state import State
 from mtdetr.training.team import StepError, Team, assembled
@@ -125,6 +128,16 @@ def _refuse_foreign(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not a run. Choose a new or empty folder for --out.")
 
 
+def _length(job: Job) -> str:
+    """The progress bar knows only its own stage."""
+    stages = plan_stages(job.config, job.data)
+    start = f"Training in {counted(len(stages), 'stage')}"
+    if job.config.time is not None:
+        return f"{start}, for up to {timedelta(seconds=round(job.config.time))}."
+    steps = " + ".join(f"{stage.steps:,}" for stage in stages)
+    return f"{start}, for up to {steps} steps.{'' if job.config.steps else ' --time 30m would set the length.'}"
+
+
 def _finish(job: Job, run: RunFolder, team: Team, started: float) -> Record:
     config, data = job.config, job.data
     record = Record.parse(run.record.read_bytes(), run.record) if run.record.exists() else Record(job=job.digest)
@@ -142,8 +155,10 @@ def _finish(job: Job, run: RunFolder, team: Team, started: float) -> Record:
     say(f"{run.path}: {counts} and {len(data.validation.examples) if data.validation else 0} validation images.")
     shape = f"{config.model.backbone}, {config.image.size} px, {config.model.queries} queries"
     say(f"Preset {config.preset} on {team.device if team.size == 1 else f'{team.size} devices'}: {shape}.")
+    say(_length(job))
     if not data.unlabelled and not config.supervised_only:
-        say("There are no unlabelled images, so only the supervised stage runs. Name some with --unlabeled.")
+        advice = "" if config.unlabeled else " Name some with --unlabeled."
+        say(f"There are no unlabelled images, so only the supervised stage runs.{advice}")
     saved = State.read(run.state) if run.state.exists() else None
     if saved is not None and saved.record.job == job.digest:
         record, kept, learner = saved.record, saved.groups["kept"], saved.learner(config, team)

@@ -188,8 +188,9 @@ def test_folders_globs_and_lists_name_the_same_images(tmp_path, capsys):
     wanted = [tmp_path / "in" / "A b.JPG", tmp_path / "in" / "sub" / "猫.png"]
     for path in [*wanted, tmp_path / "in" / "._A b.JPG", tmp_path / "in" / "notes.md", tmp_path / "in" / "b.HEIC"]:
         path.touch()
-    (tmp_path / "list.txt").write_text('in/A b.JPG\r\n\r\n"in/sub/猫.png"\r\n', encoding="utf-8-sig")
-    assert list_images(tmp_path / "in" / "**" / "*") == list_images(tmp_path / "list.txt") == wanted
+    for encoding in ("utf-16", "utf-8-sig"):
+        (tmp_path / "list.txt").write_text('in/A b.JPG\r\n\r\n"in/sub/猫.png"\r\n', encoding=encoding)
+        assert list_images(tmp_path / "in" / "**" / "*") == list_images(tmp_path / "list.txt") == wanted
     (tmp_path / "in" / "sub" / "loop").symlink_to(tmp_path / "in")
     (tmp_path / "in" / "up").symlink_to(tmp_path)
     (tmp_path / "beside.jpg").touch()

@@ -168,7 +168,15 @@ def test_a_val_split_that_repeats_train_is_left_out(tmp_path):
     two_images(tmp_path, FLAT, {"data.yaml": f"train: images\nval: images\ntest: nowhere\n{NAMES}"})
     dataset = read_dataset(tmp_path)
     assert (list(dataset.splits), noted(dataset, "val split is left out")) == (["train"], [])
-    assert "nowhere" in dataset.skipped[0].reason
+
+
+@pytest.mark.parametrize(("split", "mentions"), [("test", 0), ("val", 1)])
+def test_a_missing_split_is_mentioned_once_unless_training_needs_none(tmp_path, capsys, split, mentions):
+    two_images(tmp_path, FLAT, {"data.yaml": f"train: images\n{split}: nowhere\n{NAMES}"})
+    dataset = read_dataset(tmp_path)
+    dataset.split("train").mention_skipped()
+    assert len(capsys.readouterr().err.splitlines()) == len(dataset.skipped) == mentions
+    assert "nowhere" in str([*dataset.notes, *dataset.skipped])
 
 
 def test_an_image_with_no_label_file_is_background_unless_labelling_is_unfinished(tmp_path):

@@ -44,6 +44,15 @@ def test_renamed_copies_of_them_are_too_and_the_model_looks_only_once(run, shape
     assert plan(budget=14) == picks
 
 
+def test_a_run_is_no_pool_and_is_named_from_here(run, shapes, workdir, capsys):
+    shutil.copytree(run, "runs/mine")
+    with pytest.raises(mtdetr.UserError, match="is a run's model, not a pool"):
+        plan("runs/mine", budget=1)
+    mtdetr.pseudolabel(shapes / "unlabeled", "runs/mine")
+    plan(budget=1)
+    assert "validation images of runs/mine," in capsys.readouterr().err
+
+
 def test_an_older_pool_finds_its_run_by_the_fingerprint(run, shapes, workdir, capsys):
     pool = mtdetr.pseudolabel(shapes / "unlabeled", run).pool
     manifest = json.loads((pool / "_manifest.json").read_text())

@@ -86,11 +86,16 @@ def test_a_pool_that_is_all_labelled_gives_an_empty_plan(tmp_path):
     assert (picks, picks.file.read_text()) == ([], "")
 
 
-def test_deleted_images_are_left_out(tmp_path):
+def test_deleted_images_are_left_out_unless_all_are_gone(tmp_path, capsys):
     paths = [write_image(tmp_path / f"{index}.png") for index in range(3)]
     pool = write_pool(tmp_path / "pool", list(map(row, paths, CENTRES)))
     paths.pop().unlink()
     assert sorted(pick.path for pick in plan(pool, budget=3)) == list(map(str, paths))
+    assert "Choosing among 2 images" in capsys.readouterr().err
+    for path in paths:
+        path.unlink()
+    assert len(plan(pool, budget=3)) == 3
+    assert "run `mtdetr pseudolabel` on their new place" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -49,6 +49,7 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
             assert {address for _, address in listening} == {"127.0.0.1"}
             assert list((tmp_path / "home").rglob("WiredTiger"))
 
+            assert fetch(urljoin(url, "/")).url == url
             assert fetch(url).headers["content-security-policy"].startswith("default-src 'self'")
             assert fetch(urljoin(url, f"/media?filepath={quote(str(images[0]))}")).read() == images[0].read_bytes()
             query = json.dumps({"query": "{ doNotTrack estimatedDatasetCount }"}).encode()

@@ -16,7 +16,7 @@ def names(view):
 
 def test_each_view_holds_its_images_and_the_plot_holds_all(fo, tmp_path):
     from mtdetr.review.preparing import prepare
-    from mtdetr.review.workspace import first_view
+    from mtdetr.review.workspace import address_of
 
     images = sorted(write_images(tmp_path / "images", 8).iterdir())
     vectors = np.eye(8)[[0, 1, 2, 3, 4, 5, 6, 5]]
@@ -24,7 +24,7 @@ def test_each_view_holds_its_images_and_the_plot_holds_all(fo, tmp_path):
     for index, probs in ((1, [0.55, 0.4, 0.05]), (2, [0.1, 0.1, 0.8])):
         rows[index] = replace(rows[index], result=replace(rows[index].result, probs=np.float32([probs] * 3)))
     pool = open_pool(write_pool(tmp_path / "pool", rows))
-    assert first_view(prepare(pool)[0]) == "uncertain"
+    assert "?view=uncertain&" in address_of(prepare(pool)[0])
     store_plan(pool, [Pick(str(images[index]), f"reason {index}") for index in (4, 0, 3)])
     dataset, _ = prepare(pool)
     dataset.match({"path": str(images[0])}).tag_samples("reviewed")
@@ -36,7 +36,8 @@ def test_each_view_holds_its_images_and_the_plot_holds_all(fo, tmp_path):
         "near-duplicates": ["05", "07"],
         "reviewed": ["00"],
     }
-    assert (first_view(dataset), dataset.count_values("confused")) == ("to-annotate", {"$dog <b> / cat": 1})
+    assert "?view=to-annotate&" in address_of(dataset)
+    assert dataset.count_values("confused") == {"$dog <b> / cat": 1}
     assert dataset.load_saved_view("to annotate").first().plan_reason == "reason 4"
     plot = dataset.load_brain_results("mtdetr_images")
     points = dict(zip(names(dataset.select(plot.sample_ids, ordered=True)), plot.points.tolist(), strict=True))

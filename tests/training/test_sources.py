@@ -18,11 +18,11 @@ def select(*sources, **settings):
     return select_data(build_config({"preset": "small", "data": list(map(str, sources))}, settings))
 
 
-def batch(file, images, boxes=1):
+def batch(file, images, boxes=1, classes=("star", "circle")):
     """Each image has one box, of a class that `shapes` lacks and under an id that it has."""
     box = np.float32([[1, 2, 30, 40]])[:boxes], np.zeros(boxes, np.int64), np.zeros(boxes, bool)
     examples = [Example(path, *Image.open(path).size, *box) for path in images]
-    write_coco(LabelSet(("star", "circle"), (1, 9), examples), file)
+    write_coco(LabelSet(classes, (1, 9), examples), file)
     return file
 
 
@@ -39,6 +39,25 @@ def test_the_later_source_wins_an_image_and_the_earlier_its_ids(shapes, tmp_path
     starred = [each.path for each in data.labelled.examples if each.labels.tolist() == [3]]
     assert (starred, len(data.labelled.examples)) == ([first, second, copies[1]], 25)
     assert len(data.unlabelled) == 11 and new not in data.unlabelled
+
+
+@pytest.mark.parametrize(
+    ("classes", "added", "label"), [(("Square", "star"), ("star",), 1), (("Square", "square"), ("Square",), 3)]
+)
+def test_letter_case_alone_makes_no_new_class_unless_a_source_has_both(shapes, tmp_path, capsys, classes, added, label):
+    image = shapes / "unlabeled" / "unlabeled-000.jpg"
+    labelled = select(shapes / "data", batch(tmp_path / "b.json", [image], classes=classes)).labelled
+    assert (labelled.classes[3:], labelled.examples[-1].labels.tolist()) == (added, [label])
+    said = capsys.readouterr().err
+    assert f"data, so background in its images: {added[0]}." in said
+    assert "b.json, so background in its images: circle, triangle." in said
+
+
+def test_images_in_the_wrong_place_are_explained(shapes, capsys):
+    with pytest.raises(UserError, match="put them after --unlabeled"):
+        select(shapes / "data", shapes / "unlabeled")
+    assert select(shapes / "data", unlabeled=str(shapes / "data")).unlabelled == []
+    assert "Every image of --unlabeled (32)" in capsys.readouterr().err
 
 
 def test_a_later_source_can_be_all_true_negatives_or_all_validation(shapes, tmp_path):

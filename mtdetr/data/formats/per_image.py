@@ -50,6 +50,8 @@ def _fullest(layouts: dict[str, Layout]) -> tuple[str, Layout]:
 
 
 def _read(name: str, layout: Layout, source: Path, tree: Tree, description: Description | None = None) -> Found:
+    if description:
+        layout.skipped[:0], layout.notes[:0] = description.skipped, description.notes
     layout.splits = {split: layout.splits[split] for split in SPLIT_ORDER if layout.splits.get(split)}
     if not layout.splits:
         cause = f" {layout.skipped[0].path}: {layout.skipped[0].reason}." if layout.skipped else ""
@@ -79,7 +81,6 @@ def read_folder(folder: Path, tree: Tree, description: Description | None = None
     name, layout = _fullest(layouts)
     if not any(pair.label for pairs in layout.splits.values() for pair in pairs):
         return None
-    layout.skipped[:0] = description.skipped if description else []
     return _read(name, layout, folder, tree, description)
 
 
@@ -102,7 +103,6 @@ def read_described(description: Description, tree: Tree, scope: Path | None = No
     pairs = pair_up(tree, KINDS[name], preferred)
     listed = {split: held for split, held in members(pairs, description.sources).items() if held}
     layout = lay_out(listed, by_folder(pairs, top) if top else {}, description.file.name)
-    layout.skipped[:0] = description.skipped
     if away := [source for source in named if not source.is_relative_to(scope or home)]:
         layout.notes.append(Note(f"{description.file.name} leads out of its folder, to", away))
     return _read(name, layout, description.file, tree, description)

@@ -12,7 +12,7 @@ import yaml
 from mtdetr.data.formats.naming import SPLITS, parts_of, split_of, suffix_of
 from mtdetr.data.formats.tree import decoded, normal, read_lines, read_text, surroundings
 from mtdetr.data.formats.yolo_names import read_names
-from mtdetr.data.labels import Skipped
+from mtdetr.data.labels import Note, Skipped
 from mtdetr.errors import UserError
 from mtdetr.text import one_line
 
@@ -30,6 +30,7 @@ class Description:
     """How many follow the box in each row of a pose data set."""
     sources: dict[str, list[Path]] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def is_description(file: Path) -> bool:
@@ -109,6 +110,9 @@ def read_description(file: Path, *, stay: bool) -> Description:
                 continue
             if found := _locate(written, root, file.parent, stay):
                 description.sources.setdefault(SPLITS[key.lower()], []).append(found)
+            elif SPLITS[key.lower()] == "test":  # Roboflow names one whether or not the export has it.
+                text = f"The `{key}` of {file.name} is {written}, which was not found. Training needs none"
+                description.notes.append(Note(text, only_for_check=True))
             else:
                 description.skipped.append(Skipped(str(file), f"its `{key}` is {written}, which was not found"))
     return description
