@@ -13,6 +13,7 @@ import pytest
 from mtdetr import database
 from mtdetr.errors import UserError
 from mtdetr.review import app
+from tests.pool.processes import has_ended, wait_for
 
 REVIEW_UNTIL_CTRL_C = """
 import signal, sys
@@ -63,7 +64,7 @@ def test_the_app_serves_on_loopback_and_stops_on_ctrl_c(environment, pool, image
             # The pipes close only when the App's and the database's keepers have ended too.
             assert run.communicate(timeout=120) == ("", "")
             assert run.returncode == 0
-            assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+            wait_for(lambda: all(map(has_ended, children)))
         finally:
             run.kill()
 
