@@ -135,7 +135,7 @@ def _length(job: Job) -> str:
     if job.config.time is not None:
         return f"{start}, for up to {timedelta(seconds=round(job.config.time))}."
     steps = " + ".join(f"{stage.steps:,}" for stage in stages)
-    return f"{start}, for up to {steps} steps.{'' if job.config.steps else ' --time 30m would set the length.'}"
+    return f"{start}, for up to {steps} steps. --time 30m would set the length instead."
 
 
 def _finish(job: Job, run: RunFolder, team: Team, started: float) -> Record:

@@ -263,6 +263,11 @@ def test_scoring_says_when_the_validation_images_have_moved(train, shapes, workd
         mtdetr.evaluate(model=run)
 
 
+def test_the_length_of_both_stages_is_said_at_the_start(train, capfd):
+    train(steps=2, settings={"schedule.supervised_share": 0.5})
+    assert "Training in 2 stages, for up to 1 + 1 steps." in capfd.readouterr().err
+
+
 def test_a_starting_model_needs_no_passes_to_be_a_teacher(train):
     record = record_of(train({"schedule.least_epochs": 1e6, "schedule.least_steps": 0}, init=train(), time=1))
     assert record["checkpoints"][-1]["stage"] == "student-teacher"
