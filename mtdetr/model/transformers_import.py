@@ -121,10 +121,12 @@ def _rename(name: str) -> str:
 def _convert(theirs: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     renamed = {_rename(name): tensor for name, tensor in theirs.items() if not name.endswith("num_batches_tracked")}
     weights = {name: tensor for name, tensor in renamed.items() if not name.startswith("heads.")}
-    homes = [f"heads.{layer}" for layer in range(config.decoder_layers if config.refine_boxes else 1)]
-    homes += ["start.head"] * config.two_stage
+    # Without refinement only the last head answers. transformers 5.0 does not tie it to the others.
+    layers = range(config.decoder_layers)[0 if config.refine_boxes else -1 :]
+    homes = {layer: f"heads.{place}" for place, layer in enumerate(layers)}
+    homes |= {config.decoder_layers: "start.head"} if config.two_stage else {}
     for part in (name.removeprefix("heads.0") for name in renamed if name.startswith("heads.0.")):
-        for index, home in enumerate(homes):
+        for index, home in homes.items():
             # A head that is tied to the first is saved only once.
             tensor = renamed.get(f"heads.{index}{part}", renamed[f"heads.0{part}"])
             # Proposals are ranked by their first logit alone.

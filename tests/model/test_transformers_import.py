@@ -66,6 +66,14 @@ def test_outputs_match_transformers_on_a_padded_batch(tmp_path, variant):
     assert_same_outputs(peer, read_detector(tmp_path))
 
 
+def test_of_heads_that_are_not_tied_the_last_answers(tmp_path):
+    peer = saved_peer(tmp_path, **REDUCED)
+    bias = peer.class_embed[2].bias = torch.nn.Parameter(torch.arange(4.0))
+    weights = tmp_path / "model.safetensors"
+    save_file(load_file(weights) | {"class_embed.2.bias": bias.detach()}, weights)
+    assert_same_outputs(peer, read_detector(tmp_path))
+
+
 def test_the_papers_full_model_matches(tmp_path):
     peer = saved_peer(tmp_path)
     detector = read_detector(tmp_path)
