@@ -17,6 +17,7 @@ import onnx
 import torch
 
 from mtdetr.console import progress
+from mtdetr.database import MONGODB_COMMAND, connect
 from mtdetr.devices import choose_device
 from mtdetr.errors import UserError
 from mtdetr.ops import deformable_attention
@@ -24,7 +25,6 @@ from mtdetr.runtimes import tensorrt_library
 from mtdetr.runtimes.onnx_runtime import import_onnxruntime, open_session
 from mtdetr.text import first_line
 
-MONGODB_FIX = "micromamba create -y -p ~/mongodb -c conda-forge mongodb=8.0 && export PATH=$PATH:~/mongodb/bin"
 SQUARING = """
     <ir_version: 10, opset_import: ["": 18]>
     squaring (float[1,1,1,1] x) => (float[1,1,1,1] y) { y = Conv (x, x) }
@@ -89,7 +89,7 @@ def _checks() -> Iterator[_Check]:
     yield _Check("ray", partial(_load, "ray"), _extra("ray"))
     yield _Check("review", partial(_load, "fiftyone"), _extra("review"))
     elsewhere = "FIFTYONE_DATABASE_URI" in os.environ
-    fix = "start that MongoDB, or unset FIFTYONE_DATABASE_URI" if elsewhere else MONGODB_FIX
+    fix = "start that MongoDB, or unset FIFTYONE_DATABASE_URI" if elsewhere else MONGODB_COMMAND
     yield _Check("database", _connect, fix)
 
 
@@ -147,8 +147,6 @@ def _connect() -> str:
             raise UserError("There is no mongod on PATH.") from None
         return "mongod is on PATH; it can be tried once FiftyOne is installed"
     from fiftyone.core.odm import get_db_client
-
-    from mtdetr.database import connect
 
     connect()
     return f"MongoDB {get_db_client().server_info()['version']}"

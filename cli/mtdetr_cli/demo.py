@@ -16,6 +16,7 @@ MARKER = ".mtdetr-demo"
 CONFIG = """data: data
 unlabeled: unlabeled
 preset: small
+time: 3m
 schedule.supervised_share: 0.65
 schedule.least_epochs: 0  # show both stages, however slow the machine
 schedule.least_steps: 0

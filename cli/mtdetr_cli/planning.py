@@ -49,6 +49,7 @@ def plan(
         show(as_json, {"images": [asdict(pick) for pick in picks], "pool": picks.pool, "list": picks.file}, *lines)
     if picks and not as_json:  # On stderr, so that stdout has one line for each image.
         first_batch = picks[0].boxes is None
-        boxes = "" if first_batch else f", with about {counted(sum(pick.boxes or 0 for pick in picks), 'box', 'boxes')}"
+        total = counted(sum(pick.boxes or 0 for pick in picks), "box", "boxes")
+        boxes = "" if first_batch else f", with very roughly {total}"
         say(f"Chose {counted(len(picks), 'image')}{boxes}." + (f" The list is {picks.file}" if picks.file else ""))
         say(f"Next: {command('review', picks.pool)}" + (" --classes NAME,NAME" if first_batch else ""))

@@ -45,5 +45,5 @@ def pseudolabel(
         f"Labelled {counted(done.labelled, 'image')} into {done.pool}{speed}.",
         f"{counted(done.unchanged, 'was', 'were')} there already." if done.unchanged else None,
         f"{done.failed:,} failed; {done.failures_file} says why." if done.failed else None,
-        f"Next: {command('plan', out, '--budget', 20)}",
+        f"Next: {command('plan', out, '--budget', 20)}" if done.labelled or done.unchanged else None,
     )

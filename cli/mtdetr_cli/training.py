@@ -97,7 +97,11 @@ def ap_line(run: "mtdetr.Run") -> str:
 
 def evaluate(
     data: Annotated[
-        str | None, Argument(metavar="DATA", help="A label file or a folder. Default: the run's validation images.")
+        str | None,
+        Argument(
+            metavar="DATA",
+            help="A label file or a folder; a run here stands for --model. Default: the run's validation images.",
+        ),
     ] = None,
     model: ModelName = None,
     runtime: RuntimeName = None,

@@ -11,9 +11,10 @@ import yaml
 from PIL import Image
 
 import mtdetr
+from mtdetr.model.weights import save_detector
 from mtdetr_cli.main import main
 from mtdetr_cli.reviewing import _training_command
-from tests.tiny import TINY_TRAINING
+from tests.tiny import TINY_TRAINING, tiny_detector
 
 
 @pytest.fixture
@@ -59,6 +60,13 @@ def test_an_interrupted_pseudolabel_says_how_to_go_on(monkeypatch, capfd):
     monkeypatch.setattr(mtdetr, "pseudolabel", Mock(side_effect=KeyboardInterrupt))
     assert main(["pseudolabel", "images"]) == 130
     assert "The same command continues" in capfd.readouterr().err
+
+
+def test_no_next_step_is_offered_for_a_pool_of_failures(workdir, capfd):
+    save_detector(tiny_detector(), workdir / "model.safetensors")
+    (workdir / "list.txt").write_text("gone.jpg")
+    assert main(["pseudolabel", "list.txt", "--model", "model.safetensors"]) == 0
+    assert capfd.readouterr().out.splitlines()[-1].startswith("1 failed")
 
 
 def test_the_demo_runs_the_loop_and_draws_a_picture(workdir, answer):
