@@ -103,6 +103,8 @@ def _images_among(files: Iterable[Location]) -> Iterator[Location]:
 def _entry(line: str, folder: Location) -> Location:
     if line.startswith(SCHEME):
         return S3Path.parse(line)
+    if "\\" in line and not (folder / line).is_file():  # written on Windows
+        line = line.replace("\\", "/")
     path = Path(line).expanduser()
     if isinstance(folder, Path):
         return absolute(folder / path)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mtdetr.config import NORM_GROUPS, ImageConfig, ModelConfig
+from mtdetr.console import say
 from mtdetr.errors import UserError
 from mtdetr.text import first_line
 
@@ -63,15 +64,23 @@ class Backbone(nn.Module):
 
 def _create_network(name: str, weights: str, options: dict[str, Any]) -> Any:
     import timm
+    from huggingface_hub import try_to_load_from_cache
 
+    repository = backbone_facts(name).hf_hub_id
+    if weights == "pretrained" and repository:
+        # timm would ask the hub for a newer file every time, and behind a firewall wait minutes for the answer.
+        if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
+            weights = cached
+        else:
+            say(f"Downloading the backbone's weights from huggingface.co/{repository}, this once.")
     if weights not in ("random", "pretrained"):
         if not Path(weights).is_file():
             raise UserError(f"backbone_weights must be pretrained, random or a file, and {weights} is none of them.")
-        options = options | {"pretrained_cfg_overlay": {"file": weights}}
+        options = options | {"pretrained_cfg_overlay": {"file": weights, "custom_load": weights.endswith(".npz")}}
     try:
         network = timm.create_model(name, pretrained=weights != "random", num_classes=0, **options)
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
-        if weights == "pretrained" and (repository := backbone_facts(name).hf_hub_id):
+        if weights == "pretrained" and repository:
             cause = first_line(error).partition(". ")[0].removesuffix(".")
             raise UserError(
                 f"Can't get the backbone's weights: {cause}.\n"

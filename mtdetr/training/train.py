@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from mtdetr.console import say
+from mtdetr.console import say, working
 from mtdetr.data.corrections import Corrections
 from mtdetr.database import DATASET_PREFIX
 from mtdetr.devices import choose_device
@@ -171,7 +171,8 @@ def _finish(job: Job, run: RunFolder, team: Team, started: float) -> Record:
         store_selection(data, run)
         save_samples(data, run)
     Loop(learner, data, run, record, kept, started).finish()
-    write_report(run, record, config, data, team.device)
+    with working("Writing the report"):
+        write_report(run, record, config, data, team.device)
     record.finished = True
     write_text(run.record, record.model_dump_json(indent=2))
     return record

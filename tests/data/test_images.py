@@ -189,7 +189,7 @@ def test_folders_globs_and_lists_name_the_same_images(tmp_path, capsys):
     for path in [*wanted, tmp_path / "in" / "._A b.JPG", tmp_path / "in" / "notes.md", tmp_path / "in" / "b.HEIC"]:
         path.touch()
     for encoding in ("utf-16", "utf-8-sig"):
-        (tmp_path / "list.txt").write_text('in/A b.JPG\r\n\r\n"in/sub/猫.png"\r\n', encoding=encoding)
+        (tmp_path / "list.txt").write_text('in\\A b.JPG\r\n\r\n"in/sub/猫.png"\r\n', encoding=encoding)
         assert list_images(tmp_path / "in" / "**" / "*") == list_images(tmp_path / "list.txt") == wanted
     (tmp_path / "in" / "sub" / "loop").symlink_to(tmp_path / "in")
     (tmp_path / "in" / "up").symlink_to(tmp_path)

@@ -1,11 +1,15 @@
 import json
+import socket
 
+import huggingface_hub
 import pytest
+import timm
 import torch
 from safetensors.torch import load_file, save_file
 
 from mtdetr.errors import UserError
-from mtdetr.model.detector import Inference
+from mtdetr.model.backbone import backbone_facts
+from mtdetr.model.detector import Detector, Inference
 from mtdetr.model.heads import class_distribution
 from mtdetr.model.sources import read_detector
 from mtdetr.model.weights import save_detector
@@ -59,3 +63,18 @@ def test_a_pickle_is_not_opened_and_a_mistyped_run_is_not_sought_on_the_hub(work
         read_detector("model.pt")
     with pytest.raises(UserError, match="does not exist"):
         read_detector("runs/typo")
+
+
+def test_weights_in_the_hubs_cache_are_read_with_no_network(tmp_path, monkeypatch):
+    detector = tiny_detector()
+    name = detector.card.model.backbone
+    pretrained = timm.create_model(name)
+    folder = tmp_path / f"models--{backbone_facts(name).hf_hub_id.replace('/', '--')}"
+    (folder / "snapshots" / "abc").mkdir(parents=True)
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("abc")
+    save_file(pretrained.state_dict(), folder / "snapshots" / "abc" / "model.safetensors")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it went to the network"))
+    network = Detector(detector.card, "pretrained").backbone.network
+    assert torch.equal(network.patch_embed.proj.weight, pretrained.patch_embed.proj.weight)
