@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from mtdetr.data.corrections import Corrections
 from mtdetr.data.labels import LabelSet
-from mtdetr.errors import UserError, refuse_newer_format
 from mtdetr.files import write_text
+from mtdetr.stored import parse_stored
 
 FORMAT_VERSION = 2
 """Version 1 has no `names`, and knows images by their `quick_digest`."""
@@ -36,14 +36,10 @@ class Receipt(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         path = folder / RECEIPT_NAME
-        try:
-            fields = json.loads(path.read_bytes())
-            refuse_newer_format(str(path), fields["format_version"], FORMAT_VERSION)
-            return cls.model_validate(fields)
-        except FileNotFoundError:
+        if not path.exists():
             return None
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged. Delete it; the labels beside it are whole without it.") from None
+        fix = "Delete it; the labels beside it are whole without it."
+        return parse_stored(path.read_bytes(), cls.model_validate, FORMAT_VERSION, path, fix)
 
     def write(self, folder: Path) -> None:
         write_text(folder / RECEIPT_NAME, json.dumps(self.model_dump(), indent=2))  # It takes any file name.

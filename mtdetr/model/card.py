@@ -1,13 +1,13 @@
 """What every model file says about itself, whatever runs it."""
 
-import json
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import model_validator
 
 from mtdetr.config import ImageConfig, ModelConfig, Section, Share
-from mtdetr.errors import UserError, first_problem, refuse_newer_format
+from mtdetr.errors import UserError
+from mtdetr.stored import parse_stored
 
 FORMAT_VERSION = 1
 METADATA_KEY = "mtdetr"
@@ -41,10 +41,4 @@ class ModelCard(Section):
     def from_metadata(cls, metadata: dict[str, str], source: Path) -> Self:
         if METADATA_KEY not in metadata:
             raise UserError(f"{source} was not written by mtdetr. For a transformers model, name its folder.")
-        try:
-            fields = json.loads(metadata[METADATA_KEY])
-            refuse_newer_format(str(source), fields["format_version"], FORMAT_VERSION)
-            return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
-            reason = first_problem(error) if isinstance(error, ValidationError) else error
-            raise UserError(f"The description inside {source} is damaged ({reason}). Write the file again.") from None
+        return parse_stored(metadata[METADATA_KEY], cls.model_validate, FORMAT_VERSION, source, "Write the file again.")

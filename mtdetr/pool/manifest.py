@@ -1,14 +1,14 @@
 """What a pool says about itself."""
 
-import json
 from typing import Self
 from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from mtdetr.errors import UserError, first_problem, refuse_newer_format
+from mtdetr.errors import UserError
 from mtdetr.locations import Location
 from mtdetr.model.card import ModelCard
+from mtdetr.stored import parse_stored
 
 FORMAT_VERSION = 1
 # Parquet readers pass over names that start with an underscore or a dot.
@@ -49,10 +49,5 @@ class Manifest(BaseModel):
             raise UserError(
                 f"{folder} {problem}. Name a folder that `mtdetr pseudolabel` wrote, or none for the newest."
             )
-        try:
-            fields = json.loads(path.read_bytes())
-            refuse_newer_format(f"The pool {folder}", fields["format_version"], FORMAT_VERSION)
-            return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
-            reason = first_problem(error) if isinstance(error, ValidationError) else error
-            raise UserError(f"{path} is damaged ({reason}). Label the images again into another --out.") from None
+        fix = "Label the images again into another --out."
+        return parse_stored(path.read_bytes(), cls.model_validate, FORMAT_VERSION, path, fix)

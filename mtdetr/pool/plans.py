@@ -9,10 +9,10 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from mtdetr.console import say
-from mtdetr.errors import UserError, refuse_newer_format
 from mtdetr.files import write_bytes
 from mtdetr.locations import Location
 from mtdetr.pool.store import Pool
+from mtdetr.stored import parse_stored
 from mtdetr.text import printable
 
 FORMAT_VERSION = 1
@@ -65,11 +65,10 @@ def store_plan(pool: Pool, picks: list[Pick]) -> bool:
 def latest_plan(pool: Pool) -> list[Pick]:
     """Best first; empty if there has been none."""
     path = pool.path / PLAN_NAME
-    try:
-        content = json.loads(path.read_bytes())
-        refuse_newer_format(str(path), content["format_version"], FORMAT_VERSION)
-        return TypeAdapter(list[Pick]).validate_python(content["images"])
-    except FileNotFoundError:
+    if not path.exists():
         return []
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Run `mtdetr plan` again.") from None
+    return parse_stored(path.read_bytes(), _picks, FORMAT_VERSION, path, "Run `mtdetr plan` again.")
+
+
+def _picks(fields: dict[str, object]) -> list[Pick]:
+    return TypeAdapter(list[Pick]).validate_python(fields["images"])

@@ -1,15 +1,14 @@
 """What an engine is, in a file beside it. The engine itself stays as trtexec and Triton expect it."""
 
 import hashlib
-import json
 import os
 import shlex
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from mtdetr.errors import UserError, first_problem, refuse_newer_format
+from mtdetr.errors import UserError, refuse_newer_format
 from mtdetr.files import replacing, write_text
 from mtdetr.interrupts import uninterrupted
 from mtdetr.model.card import FORMAT_VERSION as CARD_VERSION
@@ -17,6 +16,7 @@ from mtdetr.model.card import ModelCard
 from mtdetr.runs import RunFolder
 from mtdetr.runtimes.parity import Precision
 from mtdetr.runtimes.tensorrt_library import LibraryName
+from mtdetr.stored import parse_stored
 
 FORMAT_VERSION = 1
 
@@ -63,14 +63,12 @@ class EngineRecord(BaseModel):
             raise UserError(f"{engine} does not exist. Run `mtdetr export --trt` to build an engine.")
         if not path.is_file():
             raise UserError(f"{engine} needs {path.name} beside it. Copy both files, or run `mtdetr export --trt`.")
-        try:
-            fields = json.loads(path.read_bytes())
-            refuse_newer_format(str(path), fields["format_version"], FORMAT_VERSION)
+
+        def build(fields: Any) -> Any:
             refuse_newer_format(f"The model in {path}", fields["card"]["format_version"], CARD_VERSION)
             return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
-            reason = first_problem(error) if isinstance(error, ValidationError) else error
-            raise UserError(f"{path} is damaged ({reason}). Run `mtdetr export --trt` again.") from None
+
+        return parse_stored(path.read_bytes(), build, FORMAT_VERSION, path, "Run `mtdetr export --trt` again.")
 
     def write(self, engine: Path) -> None:
         write_text(record_path(engine), self._text())

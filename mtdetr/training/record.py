@@ -1,12 +1,11 @@
 """How far a run has come and what it has scored: `run.json`, and the same inside the resumable state."""
 
-import json
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from mtdetr.errors import UserError, refuse_newer_format
+from mtdetr.stored import parse_stored
 
 FORMAT_VERSION = 1
 
@@ -56,9 +55,4 @@ class Record(BaseModel):
 
     @classmethod
     def parse(cls, text: str | bytes, source: Path) -> Self:
-        try:
-            fields = json.loads(text)
-            refuse_newer_format(str(source), fields["format_version"], FORMAT_VERSION)
-            return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{source} is damaged, or is not mtdetr's. Choose another --out.") from None
+        return parse_stored(text, cls.model_validate, FORMAT_VERSION, source, "Choose another --out.")
