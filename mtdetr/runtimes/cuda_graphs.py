@@ -23,6 +23,7 @@ class Recorder:
     """Its recordings share their memory: a replay overwrites the outputs of any earlier one. So use one stream."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._memory = torch.cuda.graph_pool_handle() if self._stream else None
         # Dropping one frees the cuBLAS workspace that the others use too (pytorch/pytorch#193402).
@@ -35,7 +36,7 @@ class Recorder:
         with torch.inference_mode(False):  # or only a caller in that mode could write to them
             inputs = tree_map_only(Tensor, Tensor.clone, examples)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        self._stream.wait_stream(torch.cuda.current_stream())
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
         # Around the recording as well, because one that fails leaves its stream as the thread's current one.
         with torch.cuda.stream(self._stream):
             try:

@@ -51,8 +51,9 @@ class Passes:
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, compiler: Compiler) -> None:
         self.device, self.dtype, self.compiler = device, dtype, compiler
         self._sizes_vary = config.image.max_size is not None and config.views.smallest < 1
-        # Only square images always have one size. An encoder keeps a GPU busy as it is.
-        light = config.image.max_size is None and not config.model.encoder_layers
+        # Only square images always have one size. An encoder keeps a GPU busy as it is. After a recording that failed,
+        # torch 2.11 draws no more random numbers on the GPU.
+        light = config.image.max_size is None and not config.model.encoder_layers and not config.model.dropout
         self.replays = Replays(device, active=light and device.type == "cuda")
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_MEMORY
         self.images_per_pass = max(1, 2 * memory // (dtype.itemsize * BYTES_PER_PIXEL * config.image.most_pixels))
@@ -120,9 +121,11 @@ class Passes:
                 return work()
             except Exception as error:  # the compiler raises its own errors, Triton's and the C compiler's
                 out_of_memory = isinstance(error, torch.OutOfMemoryError)
-                if self.replays.in_use:
+                in_compiler = self.compiler.active and isinstance(error, torch._dynamo.exc.TorchDynamoException)
+                if self.replays.in_use and not in_compiler:
                     self.replays.abandon()
-                    say(f"Going on without CUDA graphs. {first_line(error)}")
+                    # Ending a spoilt recording raises an error of its own, over the cause.
+                    say(f"Going on without CUDA graphs. {first_line(error.__context__ or error)}")
                 elif out_of_memory and self.images_per_pass > 1:
                     self.images_per_pass = max(1, min(self.images_per_pass, len(images.sizes)) // 2)
                     say(f"Out of GPU memory: going on with the same batch in passes of {self.images_per_pass} images.")
@@ -130,5 +133,6 @@ class Passes:
                     raise StepError("One image doesn't fit in the GPU's memory. Lower image.size.") from None
                 elif self.compiler.active:
                     self.compiler.abandon(error)
+                    self.replays.forget()
                 else:
                     raise

@@ -1,5 +1,6 @@
 """The passes of a training step as CUDA graphs: Python takes longer to queue a small model than a GPU to run it."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -41,11 +42,13 @@ class Replays:
         if not self.active:
             return function(*arguments)
         leaves, nesting = tree_flatten(arguments)
-        kind = function, nesting, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        forms = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        kind = function.__qualname__, nesting, *forms  # A bound method would keep its owner, and these graphs, alive.
         if replay := self.recorded.get(kind):
             return tree_map_only(Tensor, Tensor.clone, replay(*arguments))  # the next replay overwrites them
         self._calls[kind] += 1
         if self._calls[kind] < CALLS_BEFORE_RECORDING or len(self.recorded) >= MAX_RECORDINGS:
             return function(*arguments)
+        gc.collect()  # A graph that was collected in the middle of the recording would spoil it.
         returned, self.recorded[kind] = self._recorder.record(function, *arguments)
         return returned

@@ -1,6 +1,7 @@
 """The step as a GPU takes it, as far as a CPU can show: padded targets, no reading from the device, and compiled."""
 
 import math
+import weakref
 from collections import Counter
 from itertools import islice
 
@@ -11,9 +12,9 @@ from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mtdetr.runtimes.cuda_graphs import Recorder
+from mtdetr.runtimes.cuda_graphs import Recorder, Recording
 from mtdetr.settings import merge
-from mtdetr.training import compiling, learner, memory
+from mtdetr.training import compiling, learner, memory, replays
 from mtdetr.training.feed import feed
 from mtdetr.training.job import completed, resolve_job
 from mtdetr.training.learner import Learner
@@ -189,7 +190,7 @@ def test_a_gpu_takes_the_steps_that_a_cpu_does(start, recipe, compiled):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_replayed_steps_are_the_plain_ones(start, monkeypatch, device):
     monkeypatch.setattr(Learner, "fixed_shapes", True)
-    settings = {"model.dropout": 0.1, "schedule.labelled_batch": 4, "schedule.unlabeled_batch": 4}
+    settings = {"schedule.labelled_batch": 4, "schedule.unlabeled_batch": 4}
     (replayed, steps), (plain, _) = (start("muon", device, **settings) for _ in range(2))
     replayed.passes.replays.active, plain.passes.replays.active = True, False
     # Two passes of one shape in each step, so that the second would overwrite what the first returned.
@@ -211,3 +212,16 @@ def test_when_recording_fails_the_step_is_taken_without(start, monkeypatch, capf
     student.passes.replays.active = True
     assert_agree(figures_of(student, steps, 4), figures_of(*start("soap"), 4))
     assert capfd.readouterr().err.count("Going on without CUDA graphs") == 1
+
+
+def test_a_learner_with_recordings_is_freed_as_soon_as_it_is_dropped(start, monkeypatch):
+    monkeypatch.setattr(Recorder, "record", lambda _, function, *given: Recording(function(*given), object()))
+    monkeypatch.setattr(replays, "CALLS_BEFORE_RECORDING", 1)
+    student, steps = start("soap")
+    student.passes.replays.active = True
+    student.step(next(steps), 1e-5, 0.9)
+    steps.close()
+    assert student.passes.replays.recorded
+    alive = weakref.ref(student)
+    del student
+    assert alive() is None
