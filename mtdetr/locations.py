@@ -34,6 +34,11 @@ def locate(source: AnyPath) -> Location:
     return Path(source).expanduser()
 
 
+def from_here(path: str) -> str:
+    """As people would type it: relative, if it is under the current folder."""
+    return path.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
 class Stamp(NamedTuple):
     """Tells a file from another under the same name without reading it."""
 

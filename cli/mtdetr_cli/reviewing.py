@@ -1,6 +1,5 @@
 """`review`, `labels`, `send` and `receive`: the commands that take a pool to people, and bring their work home."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -62,6 +61,7 @@ def labels(
 
 def _training_command(pool: str | None, reviewed: Path) -> str:
     """With the reviewed labels after those of the run that made the pool, and that run's other images."""
+    from mtdetr.locations import from_here
     from mtdetr.pool.history import run_of
     from mtdetr.pool.store import newest_pool, open_pool
     from mtdetr.settings import label_sources, read_settings
@@ -76,7 +76,7 @@ def _training_command(pool: str | None, reviewed: Path) -> str:
     if run:
         words += [word for images in settings["unlabeled"] for word in ("--unlabeled", images)]
         words += ["--val", settings["val"]] if settings["val"] else []
-    return command("train", *(word.removeprefix(f"{Path.cwd()}{os.sep}") for word in words))
+    return command("train", *map(from_here, words))
 
 
 def send(

@@ -1,6 +1,5 @@
 """The run whose teacher made a pool, and what it was trained on."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from mtdetr.data.coco import CocoFile, load_coco
 from mtdetr.errors import UserError
+from mtdetr.locations import from_here
 from mtdetr.model.weights import read_card
 from mtdetr.pool.store import Pool
 from mtdetr.runs import RUNS, RunFolder
@@ -52,7 +52,7 @@ def run_of(pool: Pool) -> RunFolder | None:
     """The run whose teacher made the pool: where the manifest says, under ./runs, or beside the pool's ./pools."""
     homes = [RUNS, pool.path.resolve().parent.parent / RUNS] if isinstance(pool.path, Path) else [RUNS]
     named = pool.manifest.model  # Messages name the run, and as people would type it.
-    runs = [RunFolder.around(named.removeprefix(f"{Path.cwd()}{os.sep}"))] if named else []
+    runs = [RunFolder.around(from_here(named))] if named else []
     runs += [RunFolder(record.parent) for home in homes for record in sorted(home.glob("*/run.json"))]
     for run in filter(None, runs):
         with suppress(UserError, OSError):  # Another run's trouble is not this pool's.

@@ -1,20 +1,18 @@
 """Reads a run's label sources, and joins them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image
-
 from mtdetr.console import progress, say
-from mtdetr.data.copies import Lookalikes, read_to_compare, thumbnail
+from mtdetr.data.copies import Lookalikes, read_thumbnail, read_to_compare
 from mtdetr.data.corrections import Corrections
 from mtdetr.data.dataset import UNNAMED, read_dataset
 from mtdetr.data.formats.naming import folded
 from mtdetr.data.identity import originals
 from mtdetr.data.labels import LabelSet
-from mtdetr.data.prefetch import MAX_THREADS, prefetch
+from mtdetr.data.prefetch import MAX_THREADS, Done, prefetch
 from mtdetr.errors import ImageError, UserError
 from mtdetr.text import counted, printable
 
@@ -95,14 +93,19 @@ def joined(first: LabelSet, later: Sequence[LabelSet]) -> LabelSet:
     return first
 
 
-def _picture(path: Path) -> Image.Image | None:
-    with suppress(ImageError):  # Training and evaluation name it.
-        return read_to_compare(path)
-    return None
+def _read_all(read: Callable[[Path], Done], paths: Collection[Path]) -> Iterator[Done | None]:
+    """None for an image that can't be read. Training and evaluation name it."""
+
+    def attempt(path: Path) -> Done | None:
+        with suppress(ImageError):
+            return read(path)
+        return None
+
+    return prefetch(attempt, paths, MAX_THREADS)
 
 
 def lookalikes_of(validation: Collection[Path]) -> Lookalikes:
-    return Lookalikes(thumbnail(picture) for picture in prefetch(_picture, validation, MAX_THREADS) if picture)
+    return Lookalikes(found for found in _read_all(read_thumbnail, validation) if found is not None)
 
 
 def copies_among(paths: Collection[Path], validation: Collection[Path]) -> set[Path]:
@@ -112,7 +115,7 @@ def copies_among(paths: Collection[Path], validation: Collection[Path]) -> set[P
     found = set()
     with progress("Looking for validation images", len(paths), "images") as bar:
         lookalikes = lookalikes_of(validation)
-        for path, picture in zip(paths, prefetch(_picture, paths, MAX_THREADS), strict=True):
+        for path, picture in zip(paths, _read_all(read_to_compare, paths), strict=True):
             if picture and picture in lookalikes:
                 found.add(path)
             bar.advance()
